@@ -44,3 +44,5 @@ require (
 	golang.org/x/text v0.42.0 // indirect
 	pgregory.net/rapid v1.3.0 // indirect
 )
+
+tool github.com/fergusstrange/embedded-postgres/v2/cmd/embedded-postgres

@@ -1,0 +1,31 @@
+package envelope
+
+import (
+	"strconv"
+
+	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/internal/ident"
+)
+
+// Codec is a wire format: it turns an event into a message and back. The
+// default is [CloudEvents]. A codec is safe for concurrent use.
+type Codec interface {
+	// Encode should start from [Event.Message].
+	Encode(event Event) (bus.Message, error)
+	// Decode need not check limits or fill in a default tenant: the consumer
+	// does both. With an error it returns the fields that it could read, so
+	// that the dead letter has a tenant and holds its place in its stream.
+	Decode(message bus.Message) (Event, error)
+}
+
+// Message returns e's data, addressed to its topic, keyed by tenant and
+// aggregate, with an ID made from its identity, and with no headers.
+func (e Event) Message() bus.Message {
+	sequence := strconv.FormatInt(e.AggregateSequence, 10)
+	return bus.Message{
+		ID:    ident.Of(e.Topic, e.Source, e.TenantID, e.EventID, e.EventType, sequence).String(),
+		Topic: e.Topic,
+		Key:   e.TenantID + "/" + e.AggregateID,
+		Body:  e.Data,
+	}
+}

@@ -1,0 +1,64 @@
+// Package escaped makes text from outside fit a text column, which takes
+// neither NUL nor bad UTF-8.
+package escaped
+
+import (
+	"encoding/json"
+	"net/url"
+	"strings"
+
+	"github.com/parcelflow/waybill/bus"
+)
+
+const maxTextBytes = 2000
+
+// Text clips text for people to read, and replaces what cannot be stored.
+func Text(text string) string {
+	if len(text) > maxTextBytes {
+		text = strings.ToValidUTF8(text[:maxTextBytes], "\uFFFD") + "…"
+	}
+	return strings.ReplaceAll(strings.ToValidUTF8(text, "\uFFFD"), "\x00", "\uFFFD")
+}
+
+type storedMessage struct {
+	ID      string            `json:"id,omitempty"`
+	Topic   string            `json:"topic,omitempty"`
+	Key     string            `json:"key,omitempty"`
+	Origin  string            `json:"origin,omitempty"`
+	Headers map[string]string `json:"headers,omitempty"`
+}
+
+func (m storedMessage) each(change func(string) string) storedMessage {
+	changed := storedMessage{change(m.ID), change(m.Topic), change(m.Key), change(m.Origin), make(map[string]string, len(m.Headers))}
+	for name, value := range m.Headers {
+		changed.Headers[change(name)] = change(value)
+	}
+	return changed
+}
+
+// Message encodes all of a message but its body, without losing a byte.
+func Message(m bus.Message) string {
+	stored := storedMessage{m.ID, m.Topic, m.Key, m.Origin, m.Headers}
+	encoded, _ := json.Marshal(stored.each(url.PathEscape)) // strings always encode
+	return string(encoded)
+}
+
+// ParseMessage undoes [Message].
+func ParseMessage(text string, body []byte) (bus.Message, error) {
+	var m storedMessage
+	err := json.Unmarshal([]byte(text), &m)
+	m = m.each(func(escaped string) string {
+		plain, unescapeErr := url.PathUnescape(escaped)
+		if err == nil {
+			err = unescapeErr
+		}
+		return plain
+	})
+	return bus.Message{ID: m.ID, Topic: m.Topic, Key: m.Key, Origin: m.Origin, Headers: m.Headers, Body: body}, err
+}
+
+// StripContent is the SET list that takes all such text, and the payload, out
+// of a parked row. Expiry and erasure share it.
+const StripContent = `revision = revision + 1,
+	message = NULL, body = NULL, repair_headers = NULL, repair_body = NULL,
+	history = (SELECT coalesce(jsonb_agg(entry - 'error'), '[]') FROM jsonb_array_elements(history) AS entry)`

@@ -1,0 +1,33 @@
+package parked
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/schema"
+)
+
+// Expire removes the content of an owner's rows that closed more than keep ago,
+// and returns how many it touched. A resolved row goes altogether. A waived or
+// repaired one stays as a summary, which is what recognises a redelivery.
+func Expire(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, owner string, keep time.Duration) (int64, error) {
+	return pg.InBatches(ctx, pool, s.SQL(`
+		WITH old AS (
+			SELECT id, state = 'resolved' AND NOT repaired AS forgettable
+			FROM waybill.parked
+			WHERE owner = $1::text AND closed_at < now() - $2::interval
+				AND (message IS NOT NULL OR (state = 'resolved' AND NOT repaired))
+			ORDER BY closed_at LIMIT 1000
+			FOR UPDATE SKIP LOCKED
+		), deleted AS (
+			DELETE FROM waybill.parked WHERE id = ANY (ARRAY(SELECT id FROM old WHERE forgettable))
+		), stripped AS (
+			UPDATE waybill.parked SET `+escaped.StripContent+`
+			WHERE id = ANY (ARRAY(SELECT id FROM old WHERE NOT forgettable))
+		)
+		SELECT count(*) FROM old`), owner, keep)
+}

@@ -1,0 +1,101 @@
+// Package pg has the habits that all of Waybill's database calls share.
+package pg
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+// Timeout bounds one call of Waybill's own, so that a silent network ends it.
+const Timeout = 15 * time.Second
+
+// Code returns the SQLSTATE in err, if it has one.
+func Code(err error) string {
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return pgErr.Code
+	}
+	return ""
+}
+
+// IsReadOnly reports whether the server refused a write, as a demoted primary does.
+func IsReadOnly(err error) bool { return Code(err) == "25006" }
+
+// Send runs a batch as one transaction, in one round trip, within [Timeout].
+// It runs at READ COMMITTED whatever the database's default, and with
+// sequential scans off, since a cached plan may have been made on an empty
+// table. An error from a callback undoes nothing: guards must raise in SQL.
+func Send(ctx context.Context, pool *pgxpool.Pool, batch *pgx.Batch) error {
+	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	defer cancel()
+	conn, err := pool.Acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Release()
+
+	whole := &pgx.Batch{}
+	whole.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
+	whole.Queue(PreferIndexes)
+	whole.QueuedQueries = append(whole.QueuedQueries, batch.QueuedQueries...)
+	whole.Queue(`COMMIT`)
+	if err = conn.SendBatch(ctx, whole).Close(); err != nil {
+		Abort(ctx, conn.Conn(), err)
+	}
+	return err
+}
+
+// PreferIndexes makes the rest of a transaction use indexes. The penalty that
+// does so would also set off the JIT compiler, which costs more than any of
+// Waybill's statements.
+const PreferIndexes = `SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)`
+
+// Abort ends the connection's transaction, if it has one, after cause. It
+// closes a read-only connection, since a new one may reach the new primary.
+func Abort(ctx context.Context, conn *pgx.Conn, cause error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	if conn.IsClosed() {
+		return
+	}
+	if !IsReadOnly(cause) {
+		if conn.PgConn().TxStatus() == 'I' {
+			return
+		}
+		if _, err := conn.Exec(ctx, `ROLLBACK`); err == nil {
+			return
+		}
+	}
+	_ = conn.Close(ctx) // the server rolls back either way
+}
+
+// InBatches repeats a statement, which does a bounded piece of work and
+// returns a count, until that count is 0. It returns the total.
+func InBatches(ctx context.Context, pool *pgxpool.Pool, sql string, args ...any) (int64, error) {
+	var total int64
+	for {
+		var count int64
+		batch := &pgx.Batch{}
+		batch.Queue(sql, args...).QueryRow(func(row pgx.Row) error { return row.Scan(&count) })
+		if err := Send(ctx, pool, batch); err != nil || count == 0 {
+			return total, err
+		}
+		total += count
+	}
+}
+
+// Collect runs one query through [Send] and scans its rows.
+func Collect[T any](ctx context.Context, pool *pgxpool.Pool, scan pgx.RowToFunc[T], sql string, args ...any) ([]T, error) {
+	var all []T
+	batch := &pgx.Batch{}
+	batch.Queue(sql, args...).Query(func(rows pgx.Rows) (err error) {
+		all, err = pgx.CollectRows(rows, scan)
+		return err
+	})
+	err := Send(ctx, pool, batch)
+	return all, err
+}

@@ -35,7 +35,7 @@ type Faults struct {
 func (b *Bus) SetFaults(faults Faults) {
 	b.change(func() {
 		b.faults = faults
-		b.random = rand.New(rand.NewPCG(faults.Seed, 0)) //nolint:gosec // A test must be able to repeat the order.
+		b.random = rand.New(rand.NewPCG(faults.Seed, 0))
 	})
 }
 

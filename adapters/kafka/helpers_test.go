@@ -165,15 +165,6 @@ func (s *server) awaitNoLag(group, topic string) {
 	}, "the group has no lag")
 }
 
-func (s *server) growTo(topic string, partitions int32) {
-	s.t.Helper()
-	request := kmsg.NewPtrCreatePartitionsRequest()
-	request.Topics = []kmsg.CreatePartitionsRequestTopic{{Topic: topic, Count: partitions}}
-	response, err := request.RequestWith(s.t.Context(), kafkatest.Peer(s.t, s.ListenAddrs()))
-	require.NoError(s.t, err)
-	require.Zero(s.t, response.Topics[0].ErrorCode)
-}
-
 var (
 	onProduce = []kmsg.Key{kmsg.Produce}
 	onFetch   = []kmsg.Key{kmsg.Fetch}

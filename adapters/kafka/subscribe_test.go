@@ -152,21 +152,8 @@ func TestLeadersAndCoordinatorsMove(t *testing.T) {
 func TestAddedPartitionsAreWrittenAndRead(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, 1)
-	b := s.connect(kafka.Config{})
-	journal := kafkatest.Record(t, b, "group", "orders")
-	sent := kafkatest.Messages("orders", 0, 20, 20)
-	kafkatest.Accepted(t, b, sent)
-	journal.Expect(t, sent)
-
-	s.growTo("orders", 3)
-	kafkatest.Eventually(t, func() bool {
-		more := kafkatest.Messages("orders", len(sent), 1, 1<<30)
-		kafkatest.Accepted(t, b, more)
-		sent = append(sent, more...)
-		return s.PartitionInfo("orders", 2).HighWatermark > 0
-	}, "the publisher uses a new partition")
-	journal.Expect(t, sent)
-	s.awaitNoLag("group", "orders")
+	kafkatest.MorePartitions(t, s.ListenAddrs(), "orders")
+	s.awaitNoLag("orders", "orders")
 }
 
 func TestACompactedTopicIsReadToItsEnd(t *testing.T) {

@@ -2,10 +2,12 @@ package kafkatest
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/parcelflow/waybill/adapters/kafka"
 	"github.com/parcelflow/waybill/bus"
@@ -81,4 +83,28 @@ func Transactions(t testing.TB, brokers []string, topic string) {
 	end(alice, kgo.TryAbort) // the log ends with a marker
 	live.Expect(t, want)
 	Record(t, b, topic+"-late", topic).Expect(t, want)
+}
+
+// MorePartitions grows a topic from one partition to three, under a publisher
+// and the group named like the topic. Both must take up the new ones.
+func MorePartitions(t testing.TB, brokers []string, topic string) {
+	t.Helper()
+	b := Connect(t, kafka.Config{Brokers: brokers})
+	journal := Record(t, b, topic, topic)
+	sent := Messages(topic, 0, 20, 20)
+	Relay(t, b, sent)
+	journal.Expect(t, sent)
+
+	request := kmsg.NewPtrCreatePartitionsRequest()
+	request.Topics = []kmsg.CreatePartitionsRequestTopic{{Topic: topic, Count: 3}}
+	response, err := request.RequestWith(t.Context(), Peer(t, brokers))
+	require.NoError(t, err)
+	require.Zero(t, response.Topics[0].ErrorCode)
+
+	Eventually(t, func() bool {
+		more := Messages(topic, len(sent), 1, len(sent)+1) // a new key, since old ones move
+		sent = append(sent, more...)
+		return strings.HasPrefix(Accepted(t, b, more)[0], topic+"/2/")
+	}, "the publisher uses a new partition")
+	journal.Expect(t, sent)
 }

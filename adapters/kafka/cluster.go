@@ -87,7 +87,7 @@ func (c *cluster) lookup(ctx context.Context, topics []string) (layout, error) {
 	}
 	brokers := make(map[int32]string, len(response.Brokers))
 	for _, broker := range response.Brokers {
-		brokers[broker.NodeID] = net.JoinHostPort(broker.Host, strconv.Itoa(int(broker.Port)))
+		brokers[broker.NodeID] = hostPort(broker.Host, broker.Port)
 	}
 	found := make(layout, len(topics))
 	for _, topic := range topics {
@@ -192,6 +192,8 @@ func (c *cluster) ask(ctx context.Context, address string, topics []string) (res
 	}
 	return response, err
 }
+
+func hostPort(host string, port int32) string { return net.JoinHostPort(host, strconv.Itoa(int(port))) }
 
 var legalTopic = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)
 

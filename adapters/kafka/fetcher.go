@@ -56,6 +56,7 @@ func (s *subscription) fetchWhile(ctx context.Context, start offsets, deliver fu
 		f.cursors[p] = &cursor{offset: offset}
 	}
 	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	deliveries := make(chan delivery)
 	var err error
 	go func() {
@@ -67,7 +68,6 @@ func (s *subscription) fetchWhile(ctx context.Context, start offsets, deliver fu
 			stop()
 		}
 	}
-	stop()
 	return err
 }
 

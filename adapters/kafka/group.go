@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,9 @@ import (
 	"time"
 
 	kafkago "github.com/segmentio/kafka-go"
+	"github.com/segmentio/kafka-go/protocol"
+	"github.com/segmentio/kafka-go/protocol/findcoordinator"
+	"github.com/segmentio/kafka-go/protocol/leavegroup"
 )
 
 const (
@@ -25,6 +29,9 @@ const (
 // participate is a member of the group, through any number of rebalances,
 // until ctx ends or it fails.
 func (s *subscription) participate(ctx context.Context, topics layout) error {
+	if err := s.retire(ctx); err != nil {
+		return fmt.Errorf("rejoin the group: %w", err)
+	}
 	// ConsumerGroup takes no context: closing its sockets is the one way to stop
 	// it waiting. They outlive ctx, for the last commit.
 	connected, hangUp := context.WithCancel(context.WithoutCancel(ctx))
@@ -57,25 +64,59 @@ func (s *subscription) participate(ctx context.Context, topics layout) error {
 		if err != nil {
 			return fmt.Errorf("join the group: %w", err)
 		}
-		// The group rejoins only when this function has returned.
-		done := make(chan error, 1)
-		generation.Start(func(assigned context.Context) {
-			ctx, cancel := context.WithCancel(ctx)
-			defer cancel()
-			defer context.AfterFunc(assigned, cancel)()
-			done <- s.consume(ctx, generation, hangUp)
-		})
-		if err := errors.Join(<-done, ctx.Err()); err != nil {
+		s.memberID = generation.MemberID
+		if err := errors.Join(s.consume(ctx, generation, hangUp), ctx.Err()); err != nil {
 			return err
 		}
 	}
 }
 
+// retire takes our previous self out of the group. After a failure kafka-go
+// joins as a new member, and the group would wait SessionTimeout for the old one.
+func (s *subscription) retire(ctx context.Context) error {
+	if s.memberID == "" {
+		return nil
+	}
+	var found *findcoordinator.Response
+	err := s.pool.use(ctx, s.cluster.addresses()[0], func(c *conn) error {
+		return roundTrip(c, &findcoordinator.Request{Key: s.Group}, &found)
+	})
+	if err == nil {
+		err = codeError(found.ErrorCode)
+	}
+	if err != nil {
+		return err
+	}
+	var verdict error
+	err = s.pool.use(ctx, hostPort(found.Host, found.Port), func(c *conn) error {
+		// kafka-go misreads the error code of later versions.
+		const version = 0
+		answer, err := protocol.RoundTrip(c, version, 0, c.clientID, &leavegroup.Request{GroupID: s.Group, MemberID: s.memberID})
+		if left, ok := answer.(*leavegroup.Response); ok {
+			verdict = codeError(left.ErrorCode)
+		}
+		return err
+	})
+	if err != nil || hasCode(verdict, kafkago.GroupLoadInProgress, kafkago.GroupCoordinatorNotAvailable, kafkago.NotCoordinatorForGroup) {
+		return cmp.Or(err, verdict)
+	}
+	s.memberID = ""
+	return nil
+}
+
 // consume handles one generation's partitions and commits what was handled.
-// It returns nil when ctx ends.
+// It returns nil when ctx or the generation ends.
 func (s *subscription) consume(ctx context.Context, generation *kafkago.Generation, hangUp func()) error {
-	progress := newProgress(generation)
 	ctx, stop := context.WithCancel(ctx)
+	finished := make(chan struct{})
+	defer close(finished)
+	// The group rejoins only when this function has returned.
+	generation.Start(func(assigned context.Context) {
+		defer context.AfterFunc(assigned, stop)()
+		<-finished
+	})
+
+	progress := newProgress(generation)
 	var committing sync.WaitGroup
 	committing.Go(func() {
 		for sleep(ctx, commitInterval) {
@@ -113,59 +154,6 @@ func (s *subscription) consume(ctx context.Context, generation *kafkago.Generati
 			sleep(ctx, pauses.NextBackOff())
 		}
 	}
-	return nil
-}
-
-// offsets holds the next offset to read for each partition.
-type offsets map[partition]int64
-
-// progress is how far the handler has come.
-type progress struct {
-	generation *kafkago.Generation
-	committed  offsets // belongs to the caller of commit
-
-	mu      sync.Mutex
-	handled offsets
-}
-
-func newProgress(generation *kafkago.Generation) *progress {
-	start := offsets{}
-	for topic, assignments := range generation.Assignments {
-		for _, a := range assignments {
-			start[partition{topic, int32(a.ID)}] = a.Offset
-		}
-	}
-	return &progress{generation: generation, committed: start, handled: maps.Clone(start)}
-}
-
-func (p *progress) offsets() offsets {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return maps.Clone(p.handled)
-}
-
-func (p *progress) advance(next offsets) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	maps.Copy(p.handled, next)
-}
-
-func (p *progress) commit() error {
-	handled := p.offsets()
-	changed := map[string]map[int]int64{}
-	for part, offset := range handled {
-		if offset == p.committed[part] {
-			continue
-		}
-		if changed[part.topic] == nil {
-			changed[part.topic] = map[int]int64{}
-		}
-		changed[part.topic][int(part.index)] = offset
-	}
-	if err := p.generation.CommitOffsets(changed); err != nil {
-		return err
-	}
-	p.committed = handled
 	return nil
 }
 

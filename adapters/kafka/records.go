@@ -67,7 +67,8 @@ type batchWriter struct {
 // add puts m in the open batch, unless that has a record already and would grow
 // past limit bytes.
 func (w *batchWriter) add(m *bus.Message, limit int) bool {
-	r := append(w.record[:0], 0, 0) // no attributes, and the batch's timestamp
+	r := w.record[:0]
+	r = append(r, 0, 0) // no attributes, and the batch's timestamp
 	r = binary.AppendVarint(r, int64(w.count))
 	r = appendField(r, m.Key)
 	r = appendField(r, m.Body) // never null, which would be a tombstone
@@ -115,7 +116,8 @@ func (w *batchWriter) finish(compression compress.Compression) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	w.out = append(out, records...)
+	out = append(out, records...)
+	w.out = out
 	batch := w.out[len(w.out)-int(size):]
 	binary.BigEndian.PutUint32(batch[checksumAt:], crc32.Checksum(batch[checksumEnd:], castagnoli))
 	return w.out[start:], nil

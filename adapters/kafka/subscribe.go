@@ -30,9 +30,10 @@ var errTopicsChanged = errors.New("topics or partitions changed")
 type subscription struct {
 	*Bus
 	bus.Subscription
-	log     *slog.Logger
-	handle  func([]bus.Message) error
-	layouts chan layout // the newest layout that the fetcher has not seen
+	log      *slog.Logger
+	handle   func([]bus.Message) error
+	layouts  chan layout // the newest layout that the fetcher has not seen
+	memberID string      // ours in the latest generation
 }
 
 // Subscribe implements [bus.Subscriber] with a Kafka consumer group. It calls
@@ -52,8 +53,7 @@ func (b *Bus) Subscribe(ctx context.Context, sub bus.Subscription, handle func(c
 		Bus: b, Subscription: sub,
 		log: b.config.Logger.With("group", sub.Group),
 		// A rebalance lets the batch in hand finish, so handle gets this context.
-		handle:  func(messages []bus.Message) error { return handle(ctx, messages) },
-		layouts: make(chan layout, 1),
+		handle: func(messages []bus.Message) error { return handle(ctx, messages) },
 	}
 
 	pauses, refusals := newBackOff(), 0
@@ -88,6 +88,7 @@ func (s *subscription) session(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	s.layouts = make(chan layout, 1)
 	existing := maps.Clone(initial)
 	for topic, found := range initial {
 		if found.err != nil {

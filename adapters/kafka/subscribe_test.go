@@ -131,6 +131,25 @@ func TestAbortedTransactionsAreNeverDelivered(t *testing.T) {
 	s.awaitNoLag("orders", "orders")
 }
 
+func TestAfterAnOutageTheGroupDoesNotWaitForOurOldSelf(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, 4, kfake.GroupMaxSessionTimeout(time.Hour))
+	var log logbook
+	config := log.config()
+	config.SessionTimeout = time.Hour
+	b := s.connect(config)
+	journal := kafkatest.Record(t, b, "group", "orders")
+	messages := kafkatest.Messages("orders", 0, 40, 20)
+	kafkatest.Accepted(t, b, messages[:20])
+	journal.Expect(t, messages[:20])
+
+	s.cut(true)
+	log.await(t, "subscription interrupted")
+	s.restore()
+	kafkatest.Accepted(t, b, messages[20:])
+	journal.Expect(t, messages)
+}
+
 func TestLeadersAndCoordinatorsMove(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, 6, kfake.NumBrokers(3))

@@ -43,6 +43,9 @@ type Config struct {
 	Schema string
 	// Authorizer decides every read and every action. The default denies all.
 	Authorizer Authorizer
+	// MaxEventBytes limits a repair, and should be what the consumers accept.
+	// The default is 1,000,000.
+	MaxEventBytes int
 }
 
 // Decision says who takes an action and why, for the audit trail.

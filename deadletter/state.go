@@ -22,6 +22,12 @@ const (
 	Waived State = "waived"
 )
 
+// States returns every state, the open ones first.
+func States() []State { return []State{Quarantined, Retrying, Waiting, Resolved, Waived} }
+
+// OpenStates returns the states for which [State.Open] is true.
+func OpenStates() []State { return []State{Quarantined, Retrying, Waiting} }
+
 // Open reports whether the event still needs something to happen.
 func (s State) Open() bool { return s == Waiting || s == Retrying || s == Quarantined }
 

@@ -68,6 +68,12 @@ CREATE INDEX parked_unhandled ON waybill.parked (owner, topic, event_type, event
 CREATE INDEX parked_expiring ON waybill.parked (owner, closed_at)
   WHERE closed_at IS NOT NULL AND (message IS NOT NULL OR (state = 'resolved' AND NOT repaired));
 
+-- The operators' indexes. Only their queries say parked_at > '-infinity', which keeps these out of the owners' plans.
+CREATE INDEX parked_groups ON waybill.parked (state, cause, owner, tenant_id, parked_at) WHERE parked_at > '-infinity';
+CREATE INDEX parked_newest ON waybill.parked (parked_at, id) WHERE parked_at > '-infinity';
+CREATE INDEX parked_streams ON waybill.parked (tenant_id, aggregate_id, turn, id) WHERE parked_at > '-infinity';
+CREATE INDEX parked_event ON waybill.parked (event_id) WHERE parked_at > '-infinity';
+
 -- Every decision, refused ones too, and what came of it. No payloads and no error text.
 CREATE TABLE waybill.audit (
   id              int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -1,0 +1,229 @@
+package deadletter
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/retry"
+)
+
+// Ticket names a decision that was recorded. The letter's owner carries it
+// out when it next runs, and [Registry.Await] waits for that.
+type Ticket struct {
+	LetterID string `json:"letterId"`
+	ReplayID string `json:"replayId"`
+}
+
+// ConflictError means that a letter can take no decision now: it is closed, it
+// has one pending, or its handler is running. Nothing was changed.
+type ConflictError struct {
+	LetterID string
+	State    State
+	// Request is the pending decision, if there is one.
+	Request Action
+}
+
+func (e *ConflictError) Error() string {
+	switch {
+	case !e.State.Open():
+		return fmt.Sprintf("letter %s is already %s", e.LetterID, e.State)
+	case e.Request != "":
+		return fmt.Sprintf("letter %s already has a %s pending: wait for its outcome", e.LetterID, e.Request)
+	}
+	return fmt.Sprintf("letter %s is being handled right now: wait for the outcome", e.LetterID)
+}
+
+// Repair corrects how an event was encoded. Its zero fields keep what the
+// original has. A changed business fact needs a new event instead.
+type Repair struct {
+	// Body, unless nil, stands in for the message's body.
+	Body []byte `json:"body,omitzero"`
+	// Version, unless 0, stands in for the event's version.
+	Version int `json:"version,omitzero"`
+	// Headers are laid over the message's headers.
+	Headers map[string]string `json:"headers,omitempty"`
+}
+
+func (r Repair) check(maxBytes int) error {
+	size := len(r.Body)
+	for name, value := range r.Headers {
+		if name == "" {
+			return invalid("a repaired header needs a name")
+		}
+		size += len(name) + len(value)
+	}
+	switch {
+	case r.Body == nil && r.Version == 0 && len(r.Headers) == 0:
+		return invalid("the repair changes nothing: give a body, a version or headers, or replay instead")
+	case r.Version < 0 || r.Version > math.MaxInt32:
+		return invalid("the repaired version is %d; it must be from 1 to %d", r.Version, math.MaxInt32)
+	case size > maxBytes:
+		return invalid("the repair has %d bytes; the limit is %d", size, maxBytes)
+	}
+	return nil
+}
+
+// Replay asks a letter's owner for one more attempt, through its normal path
+// and with the same event ID. If that fails, the letter is parked again.
+func (r *Registry) Replay(ctx context.Context, decision Decision, letterID string) (Ticket, error) {
+	return r.decide(ctx, decision, ActionReplay, letterID, nil)
+}
+
+// Waive gives an open letter up for good, so that its stream can go on without
+// it. The decision must have a reason.
+func (r *Registry) Waive(ctx context.Context, decision Decision, letterID string) (Ticket, error) {
+	return r.decide(ctx, decision, ActionWaive, letterID, nil)
+}
+
+// Repair replays a letter with a correction, which replaces any earlier one.
+// The original is kept, and a redelivery of it is a duplicate. The owner
+// quarantines a repair that changes the event's ID, stream or sequence.
+func (r *Registry) Repair(ctx context.Context, decision Decision, letterID string, repair Repair) (Ticket, error) {
+	return r.decide(ctx, decision, ActionRepair, letterID, &repair)
+}
+
+// decidable is what a row must be to take a decision.
+const decidable = `p.state IN ('waiting', 'retrying', 'quarantined') AND p.request IS NULL
+	AND NOT (p.state = 'retrying' AND p.cause = 'RUNNING' AND p.due_at > clock_timestamp())`
+
+// requestSQL follows a CTE "locked" of IDs. It records a decision on each, and
+// returns those IDs with their replay IDs.
+const requestSQL = `
+	requested AS (
+		UPDATE waybill.parked p
+		SET request = @action::text, replay_id = gen_random_uuid(), due_at = clock_timestamp(), revision = revision + 1,
+			repaired = repaired OR @repair::bool,
+			repair_body = CASE WHEN @repair::bool THEN @repair_body::bytea ELSE repair_body END,
+			repair_version = CASE WHEN @repair::bool THEN nullif(@repair_version::int4, 0) ELSE repair_version END,
+			repair_headers = CASE WHEN @repair::bool THEN @repair_headers::text ELSE repair_headers END
+		WHERE p.id = ANY (ARRAY(SELECT id FROM locked))
+		RETURNING id, tenant_id, event_id, replay_id, digest
+	)
+	INSERT INTO waybill.audit (actor, action, tenant_id, subject, reason, outcome, letter_id, replay_id, digest)
+	SELECT @actor::text, @action::text, coalesce(nullif(tenant_id, ''), '*'), event_id, @reason::text, 'requested', id, replay_id, digest
+	FROM requested`
+
+// requestArgs checks a decision and returns the values for requestSQL.
+func (r *Registry) requestArgs(decision Decision, action Action, repair *Repair) (pgx.NamedArgs, error) {
+	args := pgx.NamedArgs{
+		"actor": escaped.Text(decision.Actor), "reason": escaped.Text(decision.Reason),
+		"action": string(action), "repair": repair != nil,
+	}
+	if action == ActionWaive {
+		if err := audit.NeedReason(action, decision.Reason); err != nil {
+			return nil, invalid("%w", err)
+		}
+	}
+	if repair != nil {
+		if err := repair.check(r.maxEventBytes); err != nil {
+			return nil, err
+		}
+		maps.Copy(args, pgx.NamedArgs{
+			"repair_body": repair.Body, "repair_version": repair.Version,
+			"repair_headers": escaped.Message(bus.Message{Headers: repair.Headers}),
+		})
+	}
+	return args, nil
+}
+
+func (r *Registry) decide(ctx context.Context, decision Decision, action Action, letterID string, repair *Repair) (Ticket, error) {
+	letter, err := r.locate(ctx, letterID)
+	if err != nil {
+		return Ticket{}, err
+	}
+	// The authorizer runs with no transaction open, since it may use the pool too.
+	entry := audit.Entry[Action]{
+		Actor: decision.Actor, Reason: decision.Reason, Action: action,
+		Tenant: letter.tenant, Subject: cmp.Or(letter.eventID, letterID), LetterID: letter.id,
+	}
+	if err := r.gate.Authorize(ctx, entry); err != nil {
+		return Ticket{}, err
+	}
+	if !letter.exists {
+		return Ticket{}, ErrNotFound
+	}
+	args, err := r.requestArgs(decision, action, repair)
+	if err != nil {
+		return Ticket{}, err
+	}
+	args["id"] = letter.id
+
+	type standing struct {
+		State     State
+		Request   Action
+		Decidable bool
+		Empty     bool
+	}
+	var before []standing
+	var tickets []Ticket
+	batch := &pgx.Batch{}
+	batch.Queue(r.schema.SQL(`
+		SELECT p.state, coalesce(p.request, ''), `+decidable+`, p.message IS NULL
+		FROM waybill.parked p WHERE p.id = @id::uuid FOR UPDATE`), args).Query(collect(&before, pgx.RowToStructByPos[standing]))
+	batch.Queue(r.schema.SQL(`
+		WITH locked AS (
+			SELECT id FROM waybill.parked p
+			WHERE p.id = @id::uuid AND `+decidable+` AND (p.message IS NOT NULL OR NOT @repair::bool)
+		),`+requestSQL+`
+		RETURNING letter_id::text, replay_id::text`), args).Query(collect(&tickets, pgx.RowToStructByPos[Ticket]))
+	switch err := r.send(ctx, batch); {
+	case err != nil:
+		return Ticket{}, err
+	case len(tickets) > 0:
+		return tickets[0], nil
+	case len(before) == 0:
+		return Ticket{}, ErrNotFound
+	case before[0].Decidable && before[0].Empty:
+		return Ticket{}, invalid("letter %s has no content left to repair", letter.id)
+	}
+	conflict := &ConflictError{LetterID: letter.id, State: before[0].State, Request: before[0].Request}
+	return Ticket{}, errors.Join(conflict, r.record(ctx, entry, OutcomeConflict))
+}
+
+// Await waits until the letter's owner has carried a decision out, and returns
+// the audit entry that says what came of it: "resolved" for a replay that
+// worked, "quarantined" for one that failed again, and so on. It waits for as
+// long as no owner runs, so give ctx a deadline.
+func (r *Registry) Await(ctx context.Context, actor string, ticket Ticket) (AuditEntry, error) {
+	args := pgx.NamedArgs{}
+	if id, ok := canonicalID(ticket.LetterID); ok {
+		args["letter"] = id
+	}
+	if id, ok := canonicalID(ticket.ReplayID); ok {
+		args["replay"] = id
+	}
+	for poll := 1; ; poll++ {
+		entries, err := query(ctx, r.store, scanAuditEntry, `
+			SELECT `+auditColumns+`
+			FROM waybill.audit
+			WHERE letter_id = @letter::uuid AND replay_id = @replay::uuid
+			ORDER BY id DESC LIMIT 1`, args)
+		if err != nil {
+			return AuditEntry{}, err
+		}
+		var latest AuditEntry
+		if len(entries) > 0 {
+			latest = entries[0]
+		}
+		switch {
+		case !r.Allowed(ctx, actor, ActionRead, latest.Tenant):
+			return AuditEntry{}, ErrDenied
+		case len(entries) == 0:
+			return AuditEntry{}, ErrNotFound
+		case latest.Action == ActionOutcome:
+			return latest, nil
+		case !retry.Sleep(ctx, retry.Delay(poll, 10*time.Millisecond, 500*time.Millisecond)):
+			return AuditEntry{}, fmt.Errorf("the %s is recorded, but has no outcome yet: is the letter's owner running? %w", latest.Action, ctx.Err())
+		}
+	}
+}

@@ -56,7 +56,9 @@ func Connect(url string, config Config) (*Bus, error) {
 	}
 	defaults := []nats.Option{
 		nats.PingInterval(requestTimeout), // The client's own default takes minutes to notice a frozen server.
-		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { b.log.Warn("NATS reported an error", "error", err) }),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
+			b.log.Warn("NATS reported an error", "error", err)
+		}),
 	}
 	required := []nats.Option{
 		nats.RetryOnFailedConnect(true),

@@ -50,6 +50,8 @@ func hasCode(err error, prefixes []string) bool {
 		return true
 	}
 	switch err := err.(type) { //nolint:errorlint // This is the walk that errors.As does.
+	case interface{ WrappedErrors() []error }: // go-multierror, whose Unwrap hides all but a lone error
+		return hasCode(errors.Join(err.WrappedErrors()...), prefixes)
 	case interface{ Unwrap() error }:
 		return hasCode(err.Unwrap(), prefixes)
 	case interface{ Unwrap() []error }:
@@ -67,8 +69,13 @@ func code(err error) string {
 	switch {
 	case isFrom(v, "github.com/rabbitmq/amqp091-go"):
 		return "amqp " + field(v, "Code")
-	case isFrom(v, "github.com/IBM/sarama") && v.CanInt():
-		return "kafka " + strconv.FormatInt(v.Int(), 10)
+	case isFrom(v, "github.com/IBM/sarama"):
+		if v.Kind() == reflect.Struct { // sarama.Wrap keeps the code out of the chain.
+			v = indirect(v.FieldByName("sentinel"))
+		}
+		if v.CanInt() {
+			return "kafka " + strconv.FormatInt(v.Int(), 10)
+		}
 	}
 	return ""
 }

@@ -2,7 +2,6 @@ package envelope
 
 import (
 	"cmp"
-	"encoding/json"
 	"strconv"
 	"strings"
 	"time"
@@ -50,19 +49,31 @@ var attributeByName = func() map[string]attribute {
 	return byName
 }()
 
+// flaw is why an attribute that was given has no value.
+type flaw uint8
+
+const (
+	repeated flaw = iota + 1
+	notText
+)
+
+var flawTexts = [...]string{repeated: "is given twice, with different values", notText: "must be UTF-8 text"}
+
 // attributes is a header as text. An empty value is an absent one.
 type attributes struct {
-	values    [attributeCount]string
-	ambiguous [attributeCount]bool
+	values [attributeCount]string
+	flaws  [attributeCount]flaw
+	// cutShort is set when a part of the message that may hold more cannot be read.
+	cutShort bool
 }
 
 func attributesOf(h *Header) attributes {
 	a := attributes{values: [attributeCount]string{
-		attrSpecVersion: "1.0", attrID: h.EventID, attrType: h.EventType, attrSource: h.Source,
+		attrSpecVersion: specVersion, attrID: h.EventID, attrType: h.EventType, attrSource: h.Source,
 		attrSubject: h.AggregateID, attrTime: formatTime(h.OccurredAt), attrContentType: h.ContentType,
 		attrTenant: h.TenantID, attrVersion: strconv.Itoa(h.EventVersion), attrAppendedAt: formatTime(h.AppendedAt),
 		attrTraceParent: h.TraceParent, attrTraceState: h.TraceState,
-		attrCorrelation: h.CorrelationID, attrCausation: h.CausationID,
+		attrCorrelation: h.CorrelationID, attrCausation: h.CausationID, attrMetadata: formatMetadata(h.Metadata),
 	}}
 	if h.AggregateSequence != 0 {
 		a.values[attrSequence] = strconv.FormatInt(h.AggregateSequence, 10)
@@ -73,10 +84,6 @@ func attributesOf(h *Header) attributes {
 	if h.TraceID != traceIDOf(h.TraceParent) {
 		a.values[attrTraceID] = h.TraceID
 	}
-	if len(h.Metadata) > 0 {
-		encoded, _ := json.Marshal(h.Metadata) // a map of strings always encodes
-		a.values[attrMetadata] = string(encoded)
-	}
 	return a
 }
 
@@ -86,70 +93,88 @@ func (a *attributes) set(attr attribute, value string) {
 		return
 	}
 	if earlier := a.values[attr]; earlier != "" && earlier != value {
-		a.ambiguous[attr] = true
+		a.flaws[attr] = repeated
 	}
 	a.values[attr] = value
 }
 
+func (a *attributes) setDefault(attr attribute, value string) {
+	a.values[attr] = cmp.Or(a.values[attr], value)
+}
+
 // header returns every field that can be read, and the first problem.
 func (a *attributes) header(topic string) (Header, error) {
+	v := &a.values
 	var problem error
-	for attr, ambiguous := range a.ambiguous {
-		if ambiguous {
-			problem = cmp.Or(problem, invalid(attributeNames[attr], "is given twice, with different values"))
-			a.values[attr] = ""
+	for attr, flaw := range a.flaws {
+		if flaw != 0 {
+			problem = cmp.Or(problem, invalid(attributeNames[attr], "%s", flawTexts[flaw]))
+			v[attr] = ""
 		}
 	}
-	v := &a.values
+	if a.flaws[attrTenant] != 0 || a.cutShort {
+		a.setDefault(attrTenant, UnreadableTenant)
+	}
 	h := Header{
-		EventID: v[attrID], EventType: v[attrType], EventVersion: 1, Source: v[attrSource], Topic: topic,
+		EventID: v[attrID], EventType: v[attrType], Source: v[attrSource], Topic: topic,
 		TenantID: v[attrTenant], AggregateID: v[attrSubject], ContentType: v[attrContentType],
 		TraceID: cmp.Or(v[attrTraceID], traceIDOf(v[attrTraceParent])), TraceParent: v[attrTraceParent],
 		TraceState: v[attrTraceState], CorrelationID: v[attrCorrelation], CausationID: v[attrCausation],
 	}
-	problem = cmp.Or(problem,
-		parse(a, attrVersion, &h.EventVersion, "a whole number", strconv.Atoi),
-		parse(a, attrSequence, &h.AggregateSequence, "a whole number", parseInt64),
-		parse(a, attrClosesStream, &h.ClosesStream, "true or false", strconv.ParseBool),
-		parse(a, attrTime, &h.OccurredAt, "an RFC 3339 time with an offset", parseTime),
-		parse(a, attrAppendedAt, &h.AppendedAt, "an RFC 3339 time with an offset", parseTime),
-		parse(a, attrMetadata, &h.Metadata, "a JSON object of strings", parseMetadata),
-	)
-	if problem == nil && h.AggregateID == "" && v[attrSequence] == "" {
+	const aTime = "an RFC 3339 time with an offset"
+	h.EventVersion = parse(a, attrVersion, 1, parseWhole[int], "a whole number", &problem)
+	h.AggregateSequence = parse(a, attrSequence, 0, parseWhole[int64], "a whole number", &problem)
+	h.ClosesStream = parse(a, attrClosesStream, false, parseBool, "true or false", &problem)
+	h.OccurredAt = parse(a, attrTime, time.Time{}, parseTime, aTime, &problem)
+	h.AppendedAt = parse(a, attrAppendedAt, time.Time{}, parseTime, aTime, &problem)
+	h.Metadata = parse(a, attrMetadata, nil, parseMetadata, "a JSON object with one text for each key", &problem)
+	if problem == nil && !a.cutShort && h.AggregateID == "" && h.AggregateSequence == 0 {
 		h.AggregateID = h.EventID // an event about nothing in particular is a stream of its own
 	}
 	return h, problem
 }
 
-func parse[T any](a *attributes, attr attribute, into *T, want string, read func(string) (T, error)) error {
+// parse returns absent for an attribute that is missing or cannot be read.
+func parse[T any](a *attributes, attr attribute, absent T, read func(string) (T, bool), want string, problem *error) T {
 	text := strings.TrimSpace(a.values[attr])
 	if text == "" {
-		return nil
+		return absent
 	}
-	value, err := read(text)
-	if err != nil {
-		return invalid(attributeNames[attr], "%.64q is not %s", text, want)
+	value, ok := read(text)
+	if !ok {
+		*problem = cmp.Or(*problem, invalid(attributeNames[attr], "%.64q is not %s", text, want))
+		return absent
 	}
-	*into = value
-	return nil
+	return value
 }
 
-func parseInt64(text string) (int64, error) { return strconv.ParseInt(text, 10, 64) }
-
-func parseMetadata(text string) (metadata map[string]string, err error) {
-	err = json.Unmarshal([]byte(text), &metadata)
-	return metadata, err
+// parseWhole also takes 7.0, which is how some JSON writers spell 7.
+func parseWhole[T int | int64](text string) (T, bool) {
+	whole, fraction, _ := strings.Cut(text, ".")
+	n, err := strconv.ParseInt(whole, 10, 64)
+	return T(n), err == nil && int64(T(n)) == n && (fraction == "" || fraction == "0")
 }
 
-// parseTime also takes what RFC 3339 allows and package time does not: lower
-// case, a space for the T, and a leap second.
-func parseTime(text string) (time.Time, error) {
+func parseBool(text string) (value, ok bool) {
+	value, err := strconv.ParseBool(text)
+	return value, err == nil
+}
+
+var timeLayouts = [...]string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07"}
+
+// parseTime also takes what RFC 3339 allows and package time does not (lower
+// case, a space for the T, a leap second), and ISO 8601's shorter offsets.
+func parseTime(text string) (time.Time, bool) {
 	text = strings.Replace(strings.ToUpper(text), " ", "T", 1)
 	if len(text) > 19 && text[16:19] == ":60" {
 		text = text[:16] + ":59" + text[19:]
 	}
-	t, err := time.Parse(time.RFC3339Nano, text)
-	return instant(t), err
+	for _, layout := range timeLayouts {
+		if t, err := time.Parse(layout, text); err == nil {
+			return instant(t), true
+		}
+	}
+	return time.Time{}, false
 }
 
 func formatTime(t time.Time) string {

@@ -55,6 +55,9 @@ func (d Definition[T]) New(key Key, data T) Draft {
 // Encode validates and encodes the data of e, and gives the result d's topic,
 // type, version and content type.
 func (d Definition[T]) Encode(e DomainEvent[T]) (Event, error) {
+	if err := d.checkDefined(); err != nil {
+		return Event{}, err
+	}
 	if err := d.check(e.Data); err != nil {
 		return Event{}, err
 	}
@@ -68,6 +71,9 @@ func (d Definition[T]) Encode(e DomainEvent[T]) (Event, error) {
 
 // Decode decodes and validates the data of e, which must have d's type and version.
 func (d Definition[T]) Decode(e Event) (DomainEvent[T], error) {
+	if err := d.checkDefined(); err != nil {
+		return DomainEvent[T]{}, err
+	}
 	if e.EventType != d.eventType || e.EventVersion != d.version {
 		return DomainEvent[T]{}, invalid("eventType", "is %s v%d, not %s v%d", e.EventType, e.EventVersion, d.eventType, d.version)
 	}
@@ -76,6 +82,16 @@ func (d Definition[T]) Decode(e Event) (DomainEvent[T], error) {
 		return DomainEvent[T]{}, &FieldError{Field: "data", Err: err}
 	}
 	return DomainEvent[T]{Header: e.Header, Data: data}, d.check(data)
+}
+
+func (d Definition[T]) checkDefined() error {
+	switch {
+	case d.codec == nil:
+		return invalid("eventType", "the definition has no codec: make it with Define")
+	case d.eventType == MarkerType:
+		return invalid("eventType", "%s is reserved, and no handler would see it: choose another", MarkerType)
+	}
+	return nil
 }
 
 func (d Definition[T]) check(data T) error {

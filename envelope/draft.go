@@ -99,6 +99,9 @@ func (h *Header) inherit(ctx context.Context) {
 		propagation.TraceContext{}.Inject(ctx, carrier)
 		h.TraceParent, h.TraceState = carrier["traceparent"], carrier["tracestate"]
 		h.TraceID = cmp.Or(h.TraceID, traceIDOf(h.TraceParent))
+		if len(h.TraceState) > maxTraceStateBytes {
+			h.TraceState = "" // it came from a caller, and must not fail the business change
+		}
 	}
 }
 

@@ -104,10 +104,11 @@ func (e Event) Digest() Digest {
 	if bytes.HasPrefix(data, byteOrderMark) && isJSON(e.ContentType) {
 		data = data[len(byteOrderMark):]
 	}
+	sequence := strconv.AppendInt(make([]byte, 0, 20), e.AggregateSequence, 10)
 	hash := sha256.New()
 	hash.Write(ident.Append(make([]byte, 0, 256),
 		e.EventID, e.EventType, strconv.Itoa(e.EventVersion),
-		e.Source, e.Topic, e.TenantID, e.AggregateID, strconv.FormatInt(e.AggregateSequence, 10)))
+		e.Source, e.Topic, e.TenantID, e.AggregateID, string(sequence)))
 	hash.Write(data)
 	var digest Digest
 	hash.Sum(digest[:0])

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"strings"
+	"unicode/utf8"
 )
 
 const jsonContentType = "application/json"
@@ -23,7 +24,7 @@ func (e Event) embedJSON() (embedded json.RawMessage, exact bool) {
 	if len(e.Data) == 0 {
 		return nil, true
 	}
-	if !isJSON(e.ContentType) {
+	if !isJSON(e.ContentType) || !utf8.Valid(e.Data) {
 		return nil, false
 	}
 	embedded, err := json.Marshal(json.RawMessage(e.Data))
@@ -48,15 +49,15 @@ func (e Event) MarshalJSON() ([]byte, error) {
 	return json.Marshal(form)
 }
 
-// UnmarshalJSON reads what [Event.MarshalJSON] writes.
+// UnmarshalJSON reads what [Event.MarshalJSON] writes, also once indented.
 func (e *Event) UnmarshalJSON(text []byte) error {
 	var form jsonForm
 	if err := json.Unmarshal(text, &form); err != nil {
 		return err
 	}
-	*e = Event{Header: form.Header, Data: form.Data}
-	if form.DataBase64 != nil {
-		e.Data = form.DataBase64
+	*e = Event{Header: form.Header, Data: form.DataBase64}
+	if e.Data == nil && form.Data != nil {
+		e.Data, _ = json.Marshal(form.Data) // undoes indenting; the data has just been parsed
 	}
 	e.OccurredAt, e.AppendedAt = instant(e.OccurredAt), instant(e.AppendedAt)
 	return nil
@@ -71,9 +72,13 @@ func (JSON[T]) ContentType() string { return jsonContentType }
 // Marshal encodes data with [json.Marshal].
 func (JSON[T]) Marshal(_ Header, data T) ([]byte, error) { return json.Marshal(data) }
 
-// Unmarshal decodes data with [json.Unmarshal].
+// Unmarshal decodes data with [json.Unmarshal]. An event with no data fits
+// only struct{}.
 func (JSON[T]) Unmarshal(_ Header, encoded []byte) (T, error) {
 	var data T
+	if _, wantsNone := any(&data).(*struct{}); wantsNone && len(encoded) == 0 {
+		return data, nil
+	}
 	err := json.Unmarshal(bytes.TrimPrefix(encoded, byteOrderMark), &data)
 	return data, err
 }

@@ -49,6 +49,7 @@ func checkText(field, value string, maxBytes int) error {
 	switch {
 	case len(value) > maxBytes:
 		return invalid(field, "has %d bytes; the limit is %d", len(value), maxBytes)
+	case isPrintableASCII(value):
 	case !utf8.ValidString(value):
 		return invalid(field, "must be UTF-8")
 	case strings.ContainsFunc(value, unicode.IsControl):
@@ -57,11 +58,25 @@ func checkText(field, value string, maxBytes int) error {
 	return nil
 }
 
+func isPrintableASCII(text string) bool {
+	for i := range len(text) {
+		if text[i] < ' ' || text[i] > '~' {
+			return false
+		}
+	}
+	return true
+}
+
 // Validate returns a [*FieldError] for the first part of e that breaks a
 // limit. A maxBytes of 0 means [DefaultMaxBytes].
 func (e Event) Validate(maxBytes int) error {
 	if size, limit := e.size(), cmp.Or(maxBytes, DefaultMaxBytes); size > limit {
 		return invalid("data", "the event has %d bytes; the limit is %d: send a reference instead, or raise MaxEventBytes", size, limit)
+	}
+	for key, value := range e.Metadata {
+		if err := checkMetadata(key, value); err != nil {
+			return err
+		}
 	}
 	return cmp.Or(
 		CheckIdentifier("eventId", e.EventID),
@@ -79,7 +94,6 @@ func (e Event) Validate(maxBytes int) error {
 		checkText("correlationId", e.CorrelationID, MaxIdentifierBytes),
 		checkText("causationId", e.CausationID, MaxIdentifierBytes),
 		checkText("contentType", e.ContentType, MaxIdentifierBytes),
-		checkMetadata(e.Metadata),
 	)
 }
 
@@ -87,13 +101,15 @@ func checkTenant(tenant string) error {
 	switch tenant {
 	case "":
 		return invalid("tenantId", "must not be empty: name the tenant, or set DefaultTenant")
+	case UnreadableTenant:
+		return invalid("tenantId", "cannot be read from the message")
 	case "*":
 		return invalid("tenantId", `must not be "*", which stands for all tenants`)
 	}
 	return CheckIdentifier("tenantId", tenant)
 }
 
-func (h Header) checkNumbers() error {
+func (h *Header) checkNumbers() error {
 	switch {
 	case h.EventVersion < 1 || h.EventVersion > math.MaxInt32:
 		return invalid("eventVersion", "is %d; it must be from 1 to %d", h.EventVersion, math.MaxInt32)
@@ -110,26 +126,14 @@ func checkTime(field string, t time.Time) error {
 	return nil
 }
 
-func checkMetadata(metadata map[string]string) error {
-	for key, value := range metadata {
-		if err := CheckIdentifier("metadata key", key); err != nil {
-			return err
-		}
-		if !utf8.ValidString(value) || strings.ContainsRune(value, 0) {
-			return invalid("metadata."+key, "must be UTF-8 with no NUL")
-		}
-	}
-	return nil
-}
-
-// size counts what the producer chose, so that an event measures the same
-// before its append and after its delivery.
-func (e Event) size() int {
-	size := len(e.Data) + len(e.EventID) + len(e.EventType) + len(e.Source) + len(e.Topic) +
-		len(e.TenantID) + len(e.AggregateID) + len(e.TraceID) + len(e.TraceParent) + len(e.TraceState) +
-		len(e.CorrelationID) + len(e.CausationID) + len(e.ContentType)
-	for key, value := range e.Metadata {
-		size += len(key) + len(value)
+// size counts what the producer chose, so that an event measures no more after
+// its delivery, or as a marker, than before its append.
+func (e *Event) size() int {
+	size := len(e.Data) + len(e.EventID) + len(e.Source) + len(e.Topic) + len(e.TenantID) + len(e.AggregateID) +
+		len(cmp.Or(e.TraceID, traceIDOf(e.TraceParent))) + len(e.TraceParent) + len(e.TraceState) +
+		len(e.CorrelationID) + len(e.CausationID) + len(e.ContentType) + metadataSize(e.Metadata)
+	if e.EventType != MarkerType {
+		size += len(e.EventType)
 	}
 	return size
 }

@@ -63,7 +63,7 @@ func hasCode(err error, prefixes []string) bool {
 // code returns the server's error code, without importing the server's client.
 func code(err error) string {
 	v := reflect.ValueOf(err)
-	if sql, ok := err.(interface{ SQLState() string }); ok { //nolint:errorlint // hasCode unwraps.
+	if sql, ok := err.(interface{ SQLState() string }); ok {
 		return "sql " + sql.SQLState()
 	}
 	switch {

@@ -20,6 +20,9 @@ type BulkOptions struct {
 
 // BulkResult says how far a decision on many letters has come.
 type BulkResult struct {
+	// Start is the database's time when the run began. Pass a dry run's as
+	// [Filter.Until] to leave out what was parked after it.
+	Start time.Time `json:"start"`
 	// Matched is how many letters matched, and could take a decision, at the start.
 	Matched int64 `json:"matched"`
 	// Requested is how many got this decision. The others went on by
@@ -55,11 +58,14 @@ func (r *Registry) decideAll(ctx context.Context, decision Decision, action Acti
 	if options.DryRun {
 		decision.Reason = "dry run"
 	}
-	letters, err := r.sweepOf(ctx, decision, action, filter)
-	if err != nil {
-		return BulkResult{}, err
-	}
 	var result BulkResult
+	if result.Start, err = r.now(ctx); err != nil {
+		return result, err
+	}
+	letters, err := r.sweepOf(decision, action, filter, result.Start)
+	if err != nil {
+		return result, err
+	}
 	if result.Matched, err = letters.count(ctx); err != nil || options.DryRun {
 		return result, err
 	}
@@ -75,7 +81,7 @@ func (r *Registry) decideAll(ctx context.Context, decision Decision, action Acti
 	return result, err
 }
 
-func (r *Registry) sweepOf(ctx context.Context, decision Decision, action Action, filter Filter) (sweep, error) {
+func (r *Registry) sweepOf(decision Decision, action Action, filter Filter, start time.Time) (sweep, error) {
 	args, err := filter.args()
 	if err != nil {
 		return sweep{}, err
@@ -85,9 +91,7 @@ func (r *Registry) sweepOf(ctx context.Context, decision Decision, action Action
 		return sweep{}, err
 	}
 	maps.Copy(args, request)
-	if args["start"], err = r.now(ctx); err != nil {
-		return sweep{}, err
-	}
+	args["start"] = start
 	return sweep{
 		store:  r.store,
 		where:  matchesFilter + ` AND p.parked_at <= @start::timestamptz AND ` + decidable,

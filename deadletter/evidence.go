@@ -23,8 +23,9 @@ type Evidence struct {
 	// History is the first failure and the latest ones, oldest first.
 	History []Attempt `json:"history"`
 	// Ahead and Behind are the first 50 letters that come before this one in
-	// its stream, and after it. BehindCount counts all that come after it.
+	// its stream, and after it. The counts are of all of them.
 	Ahead       []Letter `json:"ahead"`
+	AheadCount  int64    `json:"aheadCount"`
 	Behind      []Letter `json:"behind"`
 	BehindCount int64    `json:"behindCount"`
 	// Trail is the letter's latest 200 audit entries, oldest first.
@@ -68,6 +69,7 @@ func (r *Registry) Evidence(ctx context.Context, actor, letterID string) (Eviden
 	batch := &pgx.Batch{}
 	batch.Queue(r.schema.SQL(`
 		SELECT `+letterColumns+`, p.message, p.body, p.repair_headers, p.repair_body, coalesce(p.repair_version, 0), p.history,
+			(SELECT count(*) FROM waybill.parked ahead WHERE ahead.line = p.line AND ahead.turn < p.turn),
 			(SELECT count(*) FROM waybill.parked behind WHERE behind.line = p.line AND behind.turn > p.turn)
 		FROM waybill.parked p
 		WHERE p.id = $1::uuid`), letter.id).Query(collect(&found, scanEvidence))
@@ -109,7 +111,7 @@ func scanEvidence(row pgx.CollectableRow) (Evidence, error) {
 		body                   []byte
 		repair                 Repair
 	)
-	err := row.Scan(append(e.fields(), &message, &body, &repairHeaders, &repair.Body, &repair.Version, &e.History, &e.BehindCount)...)
+	err := row.Scan(append(e.fields(), &message, &body, &repairHeaders, &repair.Body, &repair.Version, &e.History, &e.AheadCount, &e.BehindCount)...)
 	if err != nil {
 		return e, err
 	}

@@ -37,6 +37,12 @@ type Group struct {
 	Oldest time.Time `json:"oldest"`
 }
 
+// Compare orders groups by urgency, as [Summary.Groups] is.
+func (g Group) Compare(other Group) int {
+	order := OpenStates()
+	return cmp.Or(slices.Index(order, g.State)-slices.Index(order, other.State), g.Oldest.Compare(other.Oldest))
+}
+
 // Failures counts the letters, open or closed, that were parked in one hour.
 // Those that only wait for another are left out.
 type Failures struct {
@@ -78,10 +84,7 @@ func (r *Registry) Summary(ctx context.Context, actor, tenant string) (Summary, 
 }
 
 func (s *Summary) total() {
-	order := OpenStates()
-	slices.SortFunc(s.Groups, func(a, b Group) int {
-		return cmp.Or(slices.Index(order, a.State)-slices.Index(order, b.State), a.Oldest.Compare(b.Oldest))
-	})
+	slices.SortFunc(s.Groups, Group.Compare)
 	totals := map[State]*int64{Quarantined: &s.Quarantined, Retrying: &s.Retrying, Waiting: &s.Waiting}
 	for _, group := range s.Groups {
 		*totals[group.State] += group.Count

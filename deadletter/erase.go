@@ -65,7 +65,7 @@ func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure
 	}
 	var erased Erased
 	if err = r.erasable(args).run(ctx, func(count int) { erased.Letters += int64(count) }); err == nil {
-		erased.Events, err = r.eraseEvents(ctx, args)
+		erased.Events, err = r.walkOutbox(ctx, eraseEventsSQL, args)
 	}
 	if err != nil {
 		return erased, fmt.Errorf("the erasure is not complete, so run it again: %w", err)
@@ -135,23 +135,32 @@ func (r *Registry) hasOutbox(ctx context.Context) (bool, error) {
 	return has, err
 }
 
-func (r *Registry) eraseEvents(ctx context.Context, args pgx.NamedArgs) (total int64, err error) {
+const eraseEventsSQL = `
+	SELECT erased, next_position
+	FROM waybill.erase_events(@tenant::text, @aggregate::text, @erased_at::timestamptz, @after::int8)`
+
+const countEventsSQL = `
+	SELECT count(*) FILTER (WHERE tenant_id = @tenant::text AND @aggregate::text IN ('', aggregate_id) AND NOT erased),
+		CASE WHEN count(*) = 50000 THEN max(position) END
+	FROM (SELECT * FROM waybill.events WHERE position > @after::int8 ORDER BY position LIMIT 50000) AS piece`
+
+// walkOutbox repeats a statement, which returns a count and the position to go
+// on from, until that is null. It returns the total.
+func (r *Registry) walkOutbox(ctx context.Context, sql string, args pgx.NamedArgs) (total int64, err error) {
 	if has, err := r.hasOutbox(ctx); !has {
 		return 0, err
 	}
 	type step struct {
-		Erased int64
-		Next   *int64
+		Count int64
+		Next  *int64
 	}
 	for after := new(int64); after != nil; {
 		args["after"] = *after
-		steps, err := query(ctx, r.store, pgx.RowToStructByPos[step], `
-			SELECT erased, next_position
-			FROM waybill.erase_events(@tenant::text, @aggregate::text, @erased_at::timestamptz, @after::int8)`, args)
+		steps, err := query(ctx, r.store, pgx.RowToStructByPos[step], sql, args)
 		if err != nil {
 			return total, err
 		}
-		total, after = total+steps[0].Erased, steps[0].Next
+		total, after = total+steps[0].Count, steps[0].Next
 	}
 	return total, nil
 }
@@ -160,6 +169,9 @@ func (r *Registry) countErasable(ctx context.Context, args pgx.NamedArgs) (erase
 	if args["erased_at"], err = r.now(ctx); err != nil {
 		return erased, err
 	}
-	erased.Letters, err = r.erasable(args).count(ctx)
+	if erased.Letters, err = r.erasable(args).count(ctx); err != nil {
+		return erased, err
+	}
+	erased.Events, err = r.walkOutbox(ctx, countEventsSQL, args)
 	return erased, err
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"golang.org/x/sync/errgroup"
 )
 
 // Summary says what is stuck, for whom, why and since when.
@@ -51,7 +52,7 @@ type Failures struct {
 }
 
 // Summary counts one tenant's letters, or for an empty tenant or [AllTenants]
-// everybody's. It reads only indexes.
+// everybody's.
 func (r *Registry) Summary(ctx context.Context, actor, tenant string) (Summary, error) {
 	if err := r.gate.Allow(ctx, actor, ActionRead, tenant); err != nil {
 		return Summary{}, err
@@ -64,19 +65,17 @@ func (r *Registry) Summary(ctx context.Context, actor, tenant string) (Summary, 
 	if s.At, err = r.now(ctx); err != nil {
 		return Summary{}, err
 	}
-	if s.Groups, err = r.groups(ctx, args); err != nil {
-		return Summary{}, err
-	}
-	args["now"] = s.At
-	s.Failures, err = query(ctx, r.store, func(row pgx.CollectableRow) (f Failures, err error) {
-		err = row.Scan((*utc)(&f.Hour), &f.Count)
-		return f, err
-	}, `
-		SELECT hour, (SELECT count(*) FROM waybill.parked p WHERE `+matchesFilter+` AND p.state <> 'waiting'
-			AND p.parked_at >= hour AND p.parked_at < hour + interval '1 hour')
-		FROM date_trunc('hour', @now::timestamptz, 'UTC') AS latest,
-			generate_series(latest - interval '23 hours', latest, interval '1 hour') AS hour`, args)
-	if err != nil {
+	args["first_hour"] = s.At.Truncate(time.Hour).Add(-23 * time.Hour)
+	reads, ctx := errgroup.WithContext(ctx)
+	reads.Go(func() (err error) {
+		s.Groups, err = query(ctx, r.store, scanGroup, groupsSQL, args)
+		return err
+	})
+	reads.Go(func() (err error) {
+		s.Failures, err = query(ctx, r.store, scanFailures, failuresSQL, args)
+		return err
+	})
+	if err := reads.Wait(); err != nil {
 		return Summary{}, err
 	}
 	s.total()
@@ -94,13 +93,43 @@ func (s *Summary) total() {
 	}
 }
 
-func (s store) groups(ctx context.Context, args pgx.NamedArgs) ([]Group, error) {
-	return query(ctx, s, func(row pgx.CollectableRow) (g Group, err error) {
-		err = row.Scan(&g.State, &g.Cause, &g.Owner, &g.Tenant, &g.Count, (*utc)(&g.Oldest))
-		return g, err
-	}, `
-		SELECT p.state, p.cause, p.owner, p.tenant_id, count(*), min(p.parked_at)
+// groupsSQL steps from one group's first index entry, which is its oldest, to
+// the next group's. GROUP BY would compare four texts for every row.
+const groupsSQL = `
+	WITH RECURSIVE groups AS (
+		SELECT state, '' COLLATE "C" AS cause, '' COLLATE "C" AS owner, '' COLLATE "C" AS tenant_id, NULL::timestamptz AS oldest
+		FROM unnest('{quarantined,retrying,waiting}'::text[]) AS state
+		UNION ALL
+		SELECT g.state, next.* FROM groups g, LATERAL (
+			SELECT p.cause, p.owner, p.tenant_id, p.parked_at
+			FROM waybill.parked p
+			WHERE ` + matchesFilter + ` AND p.state = g.state AND (p.cause, p.owner, p.tenant_id) > (g.cause, g.owner, g.tenant_id)
+			ORDER BY p.cause, p.owner, p.tenant_id, p.parked_at LIMIT 1
+		) next
+	)
+	SELECT g.state, g.cause, g.owner, g.tenant_id, g.oldest, (
+		SELECT count(*) FROM waybill.parked p
+		WHERE ` + operators + ` AND (p.state, p.cause, p.owner, p.tenant_id) = (g.state, g.cause, g.owner, g.tenant_id))
+	FROM groups g
+	WHERE g.oldest IS NOT NULL`
+
+func scanGroup(row pgx.CollectableRow) (g Group, err error) {
+	err = row.Scan(&g.State, &g.Cause, &g.Owner, &g.Tenant, (*utc)(&g.Oldest), &g.Count)
+	return g, err
+}
+
+const failuresSQL = `
+	SELECT hour, coalesce(count, 0)
+	FROM generate_series(@first_hour::timestamptz, @first_hour::timestamptz + interval '23 hours', interval '1 hour') AS hour
+	LEFT JOIN (
+		SELECT date_bin('1 hour', p.parked_at, @first_hour::timestamptz) AS hour, count(*)
 		FROM waybill.parked p
-		WHERE `+matchesFilter+` AND p.state IN ('quarantined', 'retrying', 'waiting')
-		GROUP BY p.state, p.cause, p.owner, p.tenant_id`, args)
+		WHERE ` + matchesFilter + ` AND p.state IN ('quarantined', 'retrying', 'resolved', 'waived') AND p.parked_at >= @first_hour::timestamptz
+		GROUP BY 1
+	) AS counts USING (hour)
+	ORDER BY hour`
+
+func scanFailures(row pgx.CollectableRow) (f Failures, err error) {
+	err = row.Scan((*utc)(&f.Hour), &f.Count)
+	return f, err
 }

@@ -70,7 +70,8 @@ CREATE INDEX parked_expiring ON waybill.parked (owner, closed_at)
 
 -- The operators' indexes. Only their queries say parked_at > '-infinity', which keeps these out of the owners' plans.
 CREATE INDEX parked_groups ON waybill.parked (state, cause, owner, tenant_id, parked_at) WHERE parked_at > '-infinity';
-CREATE INDEX parked_newest ON waybill.parked (parked_at, id) WHERE parked_at > '-infinity';
+CREATE INDEX parked_newest ON waybill.parked (parked_at, id, state, cause, owner, event_type, topic, source)
+  WHERE parked_at > '-infinity'; -- with a listing's filters, so that one which matches nothing reads no rows
 CREATE INDEX parked_streams ON waybill.parked (tenant_id, aggregate_id, turn, id) WHERE parked_at > '-infinity';
 CREATE INDEX parked_event ON waybill.parked (event_id) WHERE parked_at > '-infinity';
 

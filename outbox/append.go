@@ -1,0 +1,255 @@
+package outbox
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/ident"
+)
+
+// appendSQL bumps the counters, and only then inserts the events, which draw
+// their positions. So within a stream, position order is sequence order.
+//
+// A closed stream's counter comes back as 0, which the second half refuses.
+// With synchronous_commit off, a crash could erase an event already published.
+const appendSQL = `
+	WITH counted AS (
+		INSERT INTO waybill.streams AS s (stream, last_sequence, closed, source, topic, tenant_id, aggregate_id)
+		SELECT stream, added, closed, $1::text, topic, tenant_id, aggregate_id
+		FROM {counters} WHERE added > 0
+		ON CONFLICT (stream) DO UPDATE SET closed = excluded.closed,
+			last_sequence = CASE WHEN s.closed THEN 0 ELSE s.last_sequence + excluded.last_sequence END
+		RETURNING last_sequence
+	)
+	INSERT INTO waybill.events (sequence, occurred_at, stream, event_version, closes_stream, event_id, event_type,
+		source, topic, tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state,
+		correlation_id, causation_id, metadata, data)
+	SELECT CASE WHEN next < 1 OR expected NOT IN (0, next)
+			THEN waybill.refuse(event_id, ARRAY[$1::text, topic, tenant_id, aggregate_id], expected, next) ELSE next END,
+		occurred_at, stream, event_version, closes_stream, event_id, event_type,
+		$1::text, topic, tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state,
+		correlation_id, causation_id, metadata, data
+	FROM (SELECT array_agg(last_sequence) AS lasts FROM counted) AS counted, {events},
+		LATERAL (SELECT lasts[counter] - later AS next) AS numbered
+	RETURNING coalesce(sequence, 0), appended_at, CASE
+		WHEN position < (SELECT waybill.frontier())
+			THEN waybill.fail('WB004', 'the position sequence is behind the checkpoint') IS NULL
+		WHEN current_setting('synchronous_commit') = 'off'
+			THEN set_config('synchronous_commit', 'on', true) IS NULL
+		END`
+
+// The statement's two inputs are single rows for one event, which is cheapest,
+// and arrays for more.
+var (
+	appendOneSQL  = spellAppend("(SELECT %s)", "")
+	appendManySQL = spellAppend("unnest(%s)", "[]")
+)
+
+func spellAppend(source, typeSuffix string) string {
+	placeholder := 1
+	input := func(columns string) string {
+		var names, values []string
+		for column := range strings.SplitSeq(columns, ",") {
+			name, sqlType, _ := strings.Cut(strings.TrimSpace(column), " ")
+			placeholder++
+			names, values = append(names, name), append(values, fmt.Sprintf("$%d::%s%s", placeholder, sqlType, typeSuffix))
+		}
+		return fmt.Sprintf(source+" AS input (%s)", strings.Join(values, ", "), strings.Join(names, ", "))
+	}
+	return strings.NewReplacer("{counters}", input(counterColumns), "{events}", input(eventColumns)).Replace(appendSQL)
+}
+
+// counter is what one append does to one stream.
+type counter struct {
+	key    pgtype.UUID
+	stream envelope.Stream
+	added  int64
+	closed bool
+	// index counts from 1, in lock order.
+	index int32
+}
+
+// entry is one event of an append.
+type entry struct {
+	*envelope.Event
+	key pgtype.UUID
+	// rank is the event's place among those that this append adds to its counter.
+	counter *counter
+	rank    int64
+}
+
+const counterColumns = `stream uuid, added int8, closed bool, topic text, tenant_id text, aggregate_id text`
+
+func counterArgs(args []any, rows []*counter, many bool) []any {
+	return append(args,
+		column(rows, many, func(c *counter) pgtype.UUID { return c.key }),
+		column(rows, many, func(c *counter) int64 { return c.added }),
+		column(rows, many, func(c *counter) bool { return c.closed }),
+		column(rows, many, func(c *counter) string { return c.stream.Topic }),
+		column(rows, many, func(c *counter) string { return c.stream.Tenant }),
+		column(rows, many, func(c *counter) string { return c.stream.Aggregate }))
+}
+
+const eventColumns = `counter int4, later int8, expected int8, occurred_at timestamptz, stream uuid,
+	event_version int4, closes_stream bool, event_id text, event_type text, topic text, tenant_id text,
+	aggregate_id text, content_type text, trace_id text, trace_parent text, trace_state text,
+	correlation_id text, causation_id text, metadata text, data bytea`
+
+func eventArgs(args []any, rows []*entry, many bool) []any {
+	return append(args,
+		column(rows, many, func(e *entry) int32 { return e.counter.index }),
+		column(rows, many, func(e *entry) int64 { return e.counter.added - e.rank }),
+		column(rows, many, func(e *entry) int64 { return e.AggregateSequence }),
+		column(rows, many, func(e *entry) time.Time { return e.OccurredAt }),
+		column(rows, many, func(e *entry) pgtype.UUID { return e.key }),
+		column(rows, many, func(e *entry) int32 { return int32(e.EventVersion) }),
+		column(rows, many, func(e *entry) bool { return e.ClosesStream }),
+		column(rows, many, func(e *entry) string { return e.EventID }),
+		column(rows, many, func(e *entry) string { return e.EventType }),
+		column(rows, many, func(e *entry) string { return e.Topic }),
+		column(rows, many, func(e *entry) string { return e.TenantID }),
+		column(rows, many, func(e *entry) string { return e.AggregateID }),
+		column(rows, many, func(e *entry) string { return e.ContentType }),
+		column(rows, many, func(e *entry) string { return e.TraceID }),
+		column(rows, many, func(e *entry) string { return e.TraceParent }),
+		column(rows, many, func(e *entry) string { return e.TraceState }),
+		column(rows, many, func(e *entry) string { return e.CorrelationID }),
+		column(rows, many, func(e *entry) string { return e.CausationID }),
+		column(rows, many, (*entry).metadata),
+		column(rows, many, (*entry).data))
+}
+
+func column[Row, Value any](rows []Row, many bool, of func(Row) Value) any {
+	if !many {
+		return of(rows[0])
+	}
+	return mapped(rows, of)
+}
+
+func mapped[From, To any](from []From, of func(From) To) []To {
+	to := make([]To, len(from))
+	for i := range from {
+		to[i] = of(from[i])
+	}
+	return to
+}
+
+func (e *entry) metadata() string {
+	if len(e.Metadata) == 0 {
+		return ""
+	}
+	encoded, _ := json.Marshal(e.Metadata) // a map of strings always encodes
+	return string(encoded)
+}
+
+func (e *entry) data() []byte {
+	if e.Data == nil {
+		return []byte{} // nil would be NULL
+	}
+	return e.Data
+}
+
+// streamKey is the stored name of a stream. Its first half must agree with the
+// SQL function streams_of.
+func streamKey(s envelope.Stream) pgtype.UUID {
+	key := pgtype.UUID{Bytes: ident.Of(s.Source, s.Topic, s.Tenant, s.Aggregate), Valid: true}
+	about := sha256.Sum256([]byte(s.Tenant + "\n" + s.Aggregate))
+	copy(key.Bytes[:8], about[:])
+	return key
+}
+
+// appending is one append, ready to send.
+type appending struct {
+	sql    string
+	args   []any
+	events []envelope.Event
+}
+
+func (w *Writer) prepare(ctx context.Context, drafts []envelope.Draft) (*appending, error) {
+	events, entries := make([]envelope.Event, len(drafts)), make([]*entry, len(drafts))
+	// Its index is 0, which is outside the array of counts, so its events get NULL.
+	unsequenced := &counter{key: pgtype.UUID{Valid: true}}
+	var counters []*counter
+	byKey := map[pgtype.UUID]*counter{}
+	for i, draft := range drafts {
+		var err error
+		if events[i], err = draft.Seal(ctx, w.config.Source, w.config.DefaultTenant); err != nil {
+			return nil, err
+		}
+		if err := events[i].Validate(w.config.MaxEventBytes); err != nil {
+			return nil, err
+		}
+		e := &entry{Event: &events[i], key: streamKey(events[i].Stream()), counter: unsequenced}
+		entries[i] = e
+		if draft.Unsequenced {
+			continue
+		}
+		if e.counter = byKey[e.key]; e.counter == nil {
+			e.counter = &counter{key: e.key, stream: e.Stream()}
+			byKey[e.key], counters = e.counter, append(counters, e.counter)
+		}
+		if e.counter.closed {
+			return nil, fmt.Errorf("%w: %s, by an earlier event of this call", ErrStreamClosed, e.Stream())
+		}
+		e.counter.added++
+		e.rank, e.counter.closed = e.counter.added, e.ClosesStream
+	}
+	// Locks taken in one order cannot deadlock.
+	slices.SortFunc(counters, func(a, b *counter) int { return bytes.Compare(a.key.Bytes[:], b.key.Bytes[:]) })
+	for i, c := range counters {
+		c.index = int32(i + 1)
+	}
+	counters = append(counters, unsequenced) // it adds 0, so the statement leaves it out
+
+	a, many := &appending{sql: w.oneSQL, events: events}, len(events) > 1
+	if many {
+		a.sql = w.manySQL
+	}
+	a.args = append(make([]any, 0, 27), w.config.Source)
+	a.args = eventArgs(counterArgs(a.args, counters, many), entries, many)
+	return a, nil
+}
+
+// spellArrays turns arrays into their text form, which every driver can send.
+func (a *appending) spellArrays() error {
+	if len(a.events) == 1 {
+		return nil
+	}
+	types := pgtype.NewMap()
+	for i := 1; i < len(a.args); i++ {
+		text, err := types.Encode(0, pgtype.TextFormatCode, a.args[i], nil)
+		if err != nil {
+			return err
+		}
+		a.args[i] = string(text)
+	}
+	return nil
+}
+
+// resultRows is what the rows of pgx and database/sql have in common.
+type resultRows interface {
+	Next() bool
+	Scan(targets ...any) error
+	Err() error
+}
+
+func (a *appending) scan(rows resultRows) error {
+	var guards pgtype.Bool
+	for i := 0; rows.Next(); i++ {
+		e := &a.events[i]
+		if err := rows.Scan(&e.AggregateSequence, &e.AppendedAt, &guards); err != nil {
+			return err
+		}
+		e.AppendedAt = e.AppendedAt.UTC()
+	}
+	return rows.Err()
+}

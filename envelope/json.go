@@ -3,6 +3,8 @@ package envelope
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
+	"reflect"
 	"strings"
 	"unicode/utf8"
 )
@@ -63,7 +65,8 @@ func (e *Event) UnmarshalJSON(text []byte) error {
 	return nil
 }
 
-// JSON is the default [DataCodec]. It ignores unknown fields and a byte-order mark.
+// JSON is the default [DataCodec]. It ignores unknown fields and a byte-order
+// mark, and takes "7" where T has a number.
 type JSON[T any] struct{}
 
 // ContentType returns "application/json".
@@ -79,6 +82,13 @@ func (JSON[T]) Unmarshal(_ Header, encoded []byte) (T, error) {
 	if _, wantsNone := any(&data).(*struct{}); wantsNone && len(encoded) == 0 {
 		return data, nil
 	}
-	err := json.Unmarshal(bytes.TrimPrefix(encoded, byteOrderMark), &data)
+	encoded = bytes.TrimPrefix(encoded, byteOrderMark)
+	err := json.Unmarshal(encoded, &data)
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mismatch.Value == "string" {
+		encoded = bytes.Clone(bytes.Trim(encoded, jsonSpace))
+		unquoteNumbers(encoded, reflect.TypeFor[T](), 0)
+		data = *new(T)
+		err = json.Unmarshal(encoded, &data)
+	}
 	return data, err
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -57,7 +58,7 @@ func cutValue(text []byte) (value []byte, end byte, rest []byte) {
 			if value = bytes.Trim(text[:i], jsonSpace); !json.Valid(value) {
 				return nil, 0, nil
 			}
-			return value[:len(value):len(value)], c, text[i+1:]
+			return slices.Clip(value), c, text[i+1:]
 		case c == '{' || c == '[':
 			depth++
 		case c == '}' || c == ']':

@@ -3,6 +3,9 @@ package envelope
 import (
 	"bytes"
 	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
 	"strings"
 )
 
@@ -37,7 +40,8 @@ func encodeStructured(event *Event, attrs *attributes) []byte {
 // sender may use to repeat them, and returns the data.
 func (a *attributes) readStructured(body []byte) ([]byte, error) {
 	var data, dataBase64 dataMember
-	whole := eachMember(bytes.TrimPrefix(body, byteOrderMark), func(quotedName, value []byte) {
+	body = bytes.TrimPrefix(body, byteOrderMark)
+	whole := eachMember(body, func(quotedName, value []byte) {
 		name, _ := jsonText(quotedName)
 		name = strings.ToLower(name)
 		switch attr, known := attributeByName[name]; {
@@ -52,8 +56,8 @@ func (a *attributes) readStructured(body []byte) ([]byte, error) {
 	switch {
 	case !whole:
 		a.cutShort = true
-		return nil, invalid("body", "is not a JSON object in UTF-8, and no ce_ headers announce binary mode: "+
-			"if this is not a CloudEvent, set the consumer's Codec")
+		return nil, invalid("body", "is not a JSON object%s: if it is not meant to be a CloudEvent in structured mode, "+
+			"send the ce_ headers or set the consumer's Codec", syntaxProblem(body))
 	case data.repeated || dataBase64.repeated || data.given() && dataBase64.given():
 		return nil, invalid("data", "%s", flawTexts[repeated])
 	case dataBase64.given():
@@ -71,6 +75,13 @@ func (a *attributes) readStructured(body []byte) ([]byte, error) {
 		return nil, invalid("data", "%s: send other bytes as data_base64", flawTexts[notText])
 	}
 	return []byte(text), nil
+}
+
+func syntaxProblem(body []byte) string {
+	if err, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(body, &struct{}{})); ok {
+		return fmt.Sprintf(" (byte %d: %v)", err.Offset, err)
+	}
+	return ""
 }
 
 func (a *attributes) setJSON(attr attribute, value []byte) {

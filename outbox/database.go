@@ -3,6 +3,7 @@ package outbox
 import (
 	"context"
 	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -14,8 +15,9 @@ import (
 // database runs the outbox's own statements: each within a deadline, at READ
 // COMMITTED, in one round trip, and with no session state.
 type database struct {
-	pool   *pgxpool.Pool
-	schema *schema.Schema
+	pool    *pgxpool.Pool
+	schema  *schema.Schema
+	timeout time.Duration
 	// readCommitted is set once that is known to be the default isolation.
 	readCommitted atomic.Bool
 }
@@ -25,12 +27,12 @@ func newDatabase(pool *pgxpool.Pool, schemaName string) (*database, error) {
 		return nil, errNilPool
 	}
 	s, err := schema.New(schemaName)
-	return &database{pool: pool, schema: s}, err
+	return &database{pool: pool, schema: s, timeout: pg.Timeout}, err
 }
 
 // check fails with [ErrNotMigrated] unless this build can use the tables.
 func (db *database) check(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, db.timeout)
 	defer cancel()
 	if err := db.schema.Check(ctx, db.pool, components...); err != nil {
 		return err
@@ -58,7 +60,11 @@ func (b *batch) add(sql string, args ...any) *pgx.QueuedQuery {
 	return b.Queue(b.db.schema.SQL(sql), args...)
 }
 
-func (b *batch) commit(ctx context.Context) error { return pg.Send(ctx, b.db.pool, &b.Batch) }
+func (b *batch) commit(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, b.db.timeout)
+	defer cancel()
+	return pg.Send(ctx, b.db.pool, &b.Batch)
+}
 
 func into(targets ...any) func(pgx.Row) error {
 	return func(row pgx.Row) error { return row.Scan(targets...) }
@@ -103,7 +109,7 @@ func (db *database) poll(ctx context.Context, read func(pgx.Rows) error, sql str
 	if !db.readCommitted.Load() {
 		return b.commit(ctx)
 	}
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, db.timeout)
 	defer cancel()
 	return db.pool.SendBatch(ctx, &b.Batch).Close()
 }

@@ -2,11 +2,14 @@ package outbox_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"iter"
 	"log/slog"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -24,10 +27,11 @@ import (
 func TestMain(m *testing.M) { pgtest.Main(m) }
 
 var (
-	noted   = envelope.Define[string]("orders", "Noted", 1)
-	billed  = envelope.Define[string]("bills", "Billed", 1)
-	ops     = deadletter.Decision{Actor: "ops", Reason: "a test"}
-	silence = slog.New(slog.DiscardHandler)
+	noted      = envelope.Define[string]("orders", "Noted", 1)
+	billed     = envelope.Define[string]("bills", "Billed", 1)
+	ops        = deadletter.Decision{Actor: "ops", Reason: "a test"}
+	errNoTopic = errors.New("no such topic")
+	silence    = slog.New(slog.DiscardHandler)
 )
 
 // note is an event of tenant tn-a whose ID is also its data.
@@ -56,13 +60,14 @@ func (f publisherFunc) Publish(ctx context.Context, messages []bus.Message) []bu
 
 // fixture is a migrated outbox with a bus.
 type fixture struct {
-	t      *testing.T
-	pool   *pgxpool.Pool
-	schema string
-	sql    func(string) string
-	writer *outbox.Writer
-	admin  *outbox.Admin
-	bus    *membus.Bus
+	t        *testing.T
+	pool     *pgxpool.Pool
+	schema   string
+	sql      func(string) string
+	writer   *outbox.Writer
+	admin    *outbox.Admin
+	registry *deadletter.Registry
+	bus      *membus.Bus
 }
 
 func setUp(t *testing.T, configure ...func(*pgxpool.Config)) *fixture {
@@ -81,20 +86,28 @@ func open(t *testing.T, pool *pgxpool.Pool, name string) *fixture {
 	f.writer, err = outbox.NewWriter(outbox.WriterConfig{Source: "shop", Schema: name})
 	require.NoError(t, err)
 	// "ops" may do anything. Any other actor has authority over the tenant of that name.
-	f.admin, err = outbox.NewAdmin(pool, deadletter.Config{Schema: name, Authorizer: func(_ context.Context, actor string, _ deadletter.Action, tenant string) bool {
+	access := deadletter.Config{Schema: name, Authorizer: func(_ context.Context, actor string, _ deadletter.Action, tenant string) bool {
 		return actor == "ops" || actor == tenant
-	}})
+	}}
+	f.admin, err = outbox.NewAdmin(pool, access)
+	require.NoError(t, err)
+	f.registry, err = deadletter.NewRegistry(pool, access)
 	require.NoError(t, err)
 	return f
 }
 
-func setting(name, value string) func(*pgxpool.Config) {
-	return func(config *pgxpool.Config) {
-		config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
-			_, err := conn.Exec(ctx, `SELECT set_config($1::text, $2::text, false)`, name, value)
-			return err
-		}
+// setUpDatabase is setUp in a database of its own, with other defaults.
+func setUpDatabase(t *testing.T, settings ...string) *fixture {
+	t.Helper()
+	t.Parallel()
+	dsn := pgtest.Database(t)
+	config, err := pgx.ParseConfig(dsn)
+	require.NoError(t, err)
+	shared := pgtest.Pool(t)
+	for _, setting := range settings {
+		pgtest.Exec(t, shared, "ALTER DATABASE "+config.Database+" SET "+setting)
 	}
+	return open(t, pgtest.Connect(t, dsn), outbox.DefaultSchema)
 }
 
 func (f *fixture) begin(drafts ...envelope.Draft) pgx.Tx {
@@ -259,4 +272,84 @@ func collect[T any](t *testing.T, items iter.Seq2[T, error]) []T {
 		all = append(all, item)
 	}
 	return all
+}
+
+func (f *fixture) waive(id string) {
+	f.t.Helper()
+	_, err := f.registry.Waive(f.t.Context(), ops, f.publication(id).LetterID)
+	require.NoError(f.t, err)
+}
+
+func (f *fixture) replay(id string) {
+	f.t.Helper()
+	_, err := f.registry.Replay(f.t.Context(), ops, f.publication(id).LetterID)
+	require.NoError(f.t, err)
+}
+
+func (f *fixture) outcomes() []string {
+	f.t.Helper()
+	return f.texts(`SELECT subject || ' ' || outcome FROM waybill.audit WHERE action = 'outcome' ORDER BY id`)
+}
+
+func (f *fixture) checkpoint() int64 {
+	f.t.Helper()
+	return pgtest.Value[int64](f.t, f.pool, f.sql(`SELECT id FROM waybill.checkpoint`))
+}
+
+// gate is a publisher whose first call waits until it is opened.
+type gate struct {
+	bus.Publisher
+	reached, opened chan struct{}
+	first           sync.Once
+	open            func()
+}
+
+func (f *fixture) gate() *gate {
+	g := &gate{Publisher: f.bus, reached: make(chan struct{}), opened: make(chan struct{})}
+	g.open = sync.OnceFunc(func() { close(g.opened) })
+	context.AfterFunc(f.t.Context(), g.open)
+	return g
+}
+
+func (g *gate) Publish(ctx context.Context, messages []bus.Message) []bus.Result {
+	g.first.Do(func() {
+		close(g.reached)
+		<-g.opened
+	})
+	return g.Publisher.Publish(context.WithoutCancel(ctx), messages)
+}
+
+func await[T any](t *testing.T, c <-chan T) (value T) {
+	t.Helper()
+	select {
+	case value = <-c:
+	case <-time.After(pgtest.Patience):
+		require.FailNow(t, "nothing arrived")
+	}
+	return value
+}
+
+// logbook keeps what a relay logs.
+type logbook struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (l *logbook) Write(line []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.text.Write(line)
+}
+
+func (l *logbook) logger() *slog.Logger { return slog.New(slog.NewTextHandler(l, nil)) }
+
+func (l *logbook) count(fragment string) int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return strings.Count(l.text.String(), fragment)
+}
+
+func (l *logbook) await(t *testing.T, fragment string) {
+	t.Helper()
+	pgtest.Eventually(t, func() bool { return l.count(fragment) > 0 }, "no log line has %q", fragment)
 }

@@ -187,12 +187,18 @@ func (t *term) republishPiece(ctx context.Context) (worked bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if request.Failures > 0 {
+		// Only the event that failed, or each try would repeat all that follow it.
+		positions = positions[:min(len(positions), 1)]
+	}
 	records, err := t.db.asPublished(ctx, positions)
 	if err != nil {
 		return false, err
 	}
 	if len(records) > 0 {
 		next = records[len(records)-1].position + 1
+	} else if len(positions) > 0 { // pruned meanwhile
+		next = positions[len(positions)-1] + 1
 	}
 	outage := t.publish(ctx, sending{records: records, repeat: request.ID})
 
@@ -210,7 +216,7 @@ func (t *term) republishPiece(ctx context.Context) (worked bool, err error) {
 		}
 	}
 	failures, delay := 0, time.Duration(0)
-	if failure != nil && outage == nil && request.Published+request.Rejected == before {
+	if failure != nil && outage == nil && (unavailable(failure) || request.Published+request.Rejected == before) {
 		failures = request.Failures + 1
 		delay = retry.Delay(failures, firstRetryDelay, maxRetryDelay)
 		t.config.Logger.WarnContext(ctx, "outbox republish must wait", "request", request.ID, "error", escaped.Text(failure.Error()))

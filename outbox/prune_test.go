@@ -1,0 +1,157 @@
+package outbox_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/bus/membus"
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/pgtest"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+func (f *fixture) age(by string) {
+	f.exec(`UPDATE waybill.publications SET recorded_at = recorded_at - $1::text::interval`, by)
+	f.exec(`UPDATE waybill.events SET appended_at = appended_at - $1::text::interval`, by)
+}
+
+func TestF14_ConcurrentPruningSparesWhatIsNotPublished(t *testing.T) {
+	f, ctx := setUp(t), t.Context()
+	late := f.begin(note("late", "late"))
+	f.append(note("a", "dead"), note("a", "behind"), note("r", "retried"))
+	f.append(series(billed, "s", 5000, 50)...)
+	f.failing(bus.ErrRejected, "dead", "retried")
+	f.drain()
+	require.NoError(t, late.Commit(ctx))
+	f.age("8 days")
+
+	dry, err := f.admin.Prune(ctx, deadletter.Decision{Actor: "ops"}, outbox.PruneRequest{DryRun: true})
+	require.NoError(t, err)
+	assert.EqualValues(t, 5000, dry.Events)
+	_, err = f.admin.Prune(ctx, deadletter.Decision{Actor: "ops"}, outbox.PruneRequest{})
+	require.ErrorContains(t, err, "needs a reason")
+	require.Equal(t, 5004, f.count(`waybill.events`))
+
+	var replicas errgroup.Group
+	var deleted atomic.Int64
+	for range 3 {
+		replicas.Go(func() error {
+			pruned, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{})
+			deleted.Add(pruned.Events)
+			return err
+		})
+	}
+	require.NoError(t, replicas.Wait())
+	assert.EqualValues(t, 5000, deleted.Load())
+	assert.Equal(t, 3, f.count(`waybill.audit WHERE action = 'prune' AND outcome = 'done'`))
+
+	// The window counts from the publication, however old the event.
+	f.heal()
+	f.replay("retried")
+	f.drain()
+	_, err = f.admin.Prune(ctx, ops, outbox.PruneRequest{})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"late", "dead", "behind", "retried"}, f.texts(`SELECT event_id FROM waybill.events ORDER BY position`))
+	assert.Equal(t, outbox.Published, f.publication("late").State)
+	assert.EqualValues(t, 101, f.append(draft(billed, "tn-a", "s0", ""))[0].AggregateSequence, "counters stay")
+}
+
+func TestF15_TablesLevelOffUnderSteadyLoad(t *testing.T) {
+	f := setUp(t)
+	f.bus.SetFaults(membus.Faults{LoseAck: func(bus.Message) bool { return len(f.bus.Messages("orders")) == 1 }})
+	f.run(outbox.RelayConfig{ReplayWindow: 50 * time.Millisecond})
+	// Each wave is gone, with all its traces, while later ones keep coming.
+	for wave := range 4 {
+		id := f.append(note("a", fmt.Sprint("wave-", wave)))[0].EventID
+		pgtest.Eventually(t, func() bool {
+			f.append(note("a", ""), note("b", ""))
+			return f.count(`waybill.events WHERE event_id = $1::text`, id) == 0
+		})
+	}
+	pgtest.Eventually(t, func() bool {
+		return f.count(`waybill.events`)+f.count(`waybill.publications`)+f.count(`waybill.parked`) == 0
+	})
+	assert.Equal(t, 1, f.count(`waybill.checkpoint`))
+	assert.Equal(t, 2, f.count(`waybill.streams`))
+}
+
+func TestEventsStayUntilTheArchiveHasThem(t *testing.T) {
+	f, log := setUp(t), &logbook{}
+	stored := f.append(note("a", "a1"), note("a", "a2"))
+	var full atomic.Bool
+	full.Store(true)
+	var mu sync.Mutex
+	var archived []envelope.Event
+	f.run(outbox.RelayConfig{ReplayWindow: 20 * time.Millisecond, Logger: log.logger(), Archive: func(_ context.Context, events []envelope.Event) error {
+		if full.Load() {
+			return errors.New("the archive is full")
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		archived = append(archived, events...)
+		return nil
+	}})
+	log.await(t, "the archive is full")
+	stored = append(stored, f.append(note("a", "a3"))...)
+	f.awaitPublished("a1 a2 a3")
+	_, err := f.admin.Prune(t.Context(), ops, outbox.PruneRequest{OlderThan: time.Microsecond})
+	require.ErrorContains(t, err, "the relay archives")
+	require.Equal(t, 3, f.count(`waybill.events`))
+
+	full.Store(false)
+	pgtest.Eventually(t, func() bool { return f.count(`waybill.events`) == 0 })
+	mu.Lock()
+	defer mu.Unlock()
+	assert.Equal(t, stored, archived)
+}
+
+func TestUnfinishedRepublishKeepsItsEvents(t *testing.T) {
+	f, ctx := setUp(t), t.Context()
+	f.append(note("a", "a1"))
+	f.drain()
+	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{})
+	require.NoError(t, err)
+	f.exec(`UPDATE waybill.republishes SET requested_at = requested_at - '2 hours'::interval`)
+	f.age("7 days 1 hour")
+	for _, want := range []int64{0, 1} {
+		pruned, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{})
+		require.NoError(t, err)
+		assert.Equal(t, want, pruned.Events)
+		f.drain()
+	}
+	assert.Equal(t, "a1 a1", f.published())
+}
+
+func TestPruningByAgeAloneIsExplicitAndNeedsNoRelay(t *testing.T) {
+	f, ctx := setUp(t), t.Context()
+	f.append(series(noted, "s", 2500, 5)...)
+	f.age("8 days")
+	f.append(note("a", "young"))
+	for _, step := range []struct {
+		request outbox.PruneRequest
+		want    int64
+	}{
+		{outbox.PruneRequest{}, 0},
+		{outbox.PruneRequest{ByAgeAlone: true, DryRun: true}, 2500},
+		{outbox.PruneRequest{ByAgeAlone: true}, 2500},
+	} {
+		pruned, err := f.admin.Prune(ctx, ops, step.request)
+		require.NoError(t, err)
+		assert.Equal(t, step.want, pruned.Events)
+	}
+	f.run(outbox.RelayConfig{})
+	f.awaitPublished("young")
+	_, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{ByAgeAlone: true})
+	assert.ErrorContains(t, err, "a relay is live")
+}

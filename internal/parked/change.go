@@ -91,7 +91,7 @@ const updateSQL = `
 func (c *Change) args() []any {
 	r, h := &c.Row, &c.Row.Header
 	var dueIn pgtype.Interval
-	if r.State == deadletter.Retrying {
+	if r.State == deadletter.Retrying || r.State == deadletter.Waiting && r.Cause == deadletter.Queued {
 		dueIn = pgtype.Interval{Microseconds: c.DueIn.Microseconds(), Valid: true}
 	}
 	var line pgtype.UUID

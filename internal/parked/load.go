@@ -9,7 +9,7 @@ import (
 )
 
 // Columns is the select list, over a table named p, that [Scan] reads.
-const Columns = `p.id, p.owner, p.revision, p.state, p.cause, p.line IS NOT NULL, p.turn,
+const Columns = `p.id, p.owner, p.revision, p.state, p.cause, p.due_at IS NOT NULL, p.line IS NOT NULL, p.turn,
 	p.source, p.topic, p.tenant_id, p.aggregate_id, p.sequence, p.closes_stream,
 	p.event_id, p.event_type, p.event_version, p.trace_id, p.appended_at, p.digest, p.expected_sequence,
 	p.message, p.body, p.repaired, p.repair_headers, p.repair_body, coalesce(p.repair_version, 0),
@@ -26,7 +26,7 @@ func Scan(row pgx.CollectableRow) (*Row, error) {
 		repaired               bool
 		repair                 Repair
 	)
-	err := row.Scan((*[16]byte)(&r.ID), &r.Owner, &r.Revision, &r.State, &r.Cause, &r.InLine, &r.Turn,
+	err := row.Scan((*[16]byte)(&r.ID), &r.Owner, &r.Revision, &r.State, &r.Cause, &r.Scheduled, &r.InLine, &r.Turn,
 		&h.Source, &h.Topic, &h.TenantID, &h.AggregateID, &h.AggregateSequence, &h.ClosesStream,
 		&h.EventID, &h.EventType, &h.EventVersion, &h.TraceID, &appendedAt, &digest, &r.ExpectedSequence,
 		&message, &body, &repaired, &repairHeaders, &repair.Body, &repair.Version,

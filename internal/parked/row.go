@@ -34,6 +34,8 @@ type Row struct {
 	Revision int64
 	State    deadletter.State
 	Cause    deadletter.Cause
+	// Scheduled is whether the row has a due time.
+	Scheduled bool
 	// InLine is whether the row has a place in its stream's order, and Turn is that place.
 	InLine bool
 	Turn   int64

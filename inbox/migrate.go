@@ -1,0 +1,39 @@
+package inbox
+
+import (
+	"context"
+	"embed"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/schema"
+)
+
+// DefaultSchema is where the tables are unless a config names another schema.
+const DefaultSchema = schema.Default
+
+//go:embed migrations/*.sql
+var migrations embed.FS
+
+var tables = []schema.Component{parked.Tables, {Name: "inbox", Files: migrations}}
+
+// Migrate creates or upgrades the inbox's tables. Every replica may call it at
+// its start. It needs no rights to change the schema when nothing is missing.
+func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
+	s, err := schema.New(schemaName)
+	if err != nil {
+		return err
+	}
+	return s.Migrate(ctx, pool, tables...)
+}
+
+// Migrations returns what [Migrate] runs, as SQL by file name, for goose,
+// golang-migrate or Atlas. The outbox's set has the same first file.
+func Migrations(schemaName string) (map[string]string, error) {
+	s, err := schema.New(schemaName)
+	if err != nil {
+		return nil, err
+	}
+	return s.Export(tables...)
+}

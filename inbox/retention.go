@@ -1,0 +1,69 @@
+package inbox
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/retry"
+	"github.com/parcelflow/waybill/internal/schema"
+)
+
+// Pruned counts what retention removed, or would remove.
+type Pruned struct {
+	Receipts  int64 `json:"receipts"`
+	Positions int64 `json:"positions"`
+	Letters   int64 `json:"letters"`
+}
+
+func (c *Consumer) runRetention(ctx context.Context) {
+	keep := c.config.Retention
+	interval := min(max(min(keep.Receipts, keep.ClosedLetters)/4, 50*time.Millisecond), time.Minute)
+	for alive := true; alive; alive = retry.Sleep(ctx, interval) {
+		_, err := prune(ctx, c.pool, c.schema, c.config.Name, keep)
+		c.warn(ctx, "prune", err)
+	}
+}
+
+// A receipt must be old by the producer's clock too, or one event from the
+// future would move pruned_through past healthy ones.
+const oldReceipts = `waybill.receipts
+	WHERE consumer = $1::text AND applied_at < now() - $2::interval AND appended_at < now() - $2::interval`
+
+const oldPositions = `waybill.positions p
+	WHERE consumer = $1::text AND closed_at < now() - $2::interval
+		AND (SELECT true FROM waybill.parked WHERE line = p.line ORDER BY turn LIMIT 1) IS NULL`
+
+func prune(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string, keep Retention) (pruned Pruned, err error) {
+	pruned.Receipts, err = pg.InBatches(ctx, pool, s.SQL(`
+		WITH gone AS (
+			DELETE FROM waybill.receipts WHERE ctid = ANY (ARRAY(
+				SELECT ctid FROM `+oldReceipts+` ORDER BY applied_at LIMIT 5000 FOR UPDATE SKIP LOCKED))
+			RETURNING appended_at
+		), noted AS (
+			UPDATE waybill.consumers SET pruned_through = greatest(pruned_through, (SELECT max(appended_at) FROM gone))
+			WHERE name = $1::text AND EXISTS (SELECT FROM gone)
+		)
+		SELECT count(*) FROM gone`), consumer, keep.Receipts)
+	if err != nil {
+		return pruned, err
+	}
+	// A position outlasts its receipts, so that pruned_through covers its events.
+	pruned.Positions, err = pg.InBatches(ctx, pool, s.SQL(`
+		WITH gone AS (
+			DELETE FROM waybill.positions WHERE line = ANY (ARRAY(
+				SELECT line FROM `+oldPositions+`
+					AND (SELECT true FROM waybill.receipts WHERE line = p.line AND sequence > 0 LIMIT 1) IS NULL
+				ORDER BY closed_at LIMIT 1000 FOR UPDATE SKIP LOCKED))
+			RETURNING line
+		)
+		SELECT count(*) FROM gone`), consumer, keep.Receipts)
+	if err != nil {
+		return pruned, err
+	}
+	pruned.Letters, err = parked.Expire(ctx, pool, s, consumer, keep.ClosedLetters)
+	return pruned, err
+}

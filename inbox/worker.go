@@ -1,0 +1,200 @@
+package inbox
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/retry"
+)
+
+const (
+	// stintTime is how long a worker keeps its connection before others get a turn.
+	stintTime = 100 * time.Millisecond
+	// maxStumbles is how often a transient error is retried on the spot.
+	maxStumbles = 3
+)
+
+// worker takes streams from a job and settles their events in order.
+type worker struct {
+	*Consumer
+	job *job
+	// queue is what the worker has taken and not yet settled.
+	queue []*delivery
+	// leases is set on a worker that sees one event through a recorded run.
+	leases bool
+
+	// These wait until the worker holds no connection.
+	notices []deadletter.Notice
+	rest    time.Duration
+}
+
+func (w *worker) run(ctx, stop context.Context) error {
+	for w.refill() {
+		if err := w.workers.Acquire(stop, 1); err != nil {
+			return err
+		}
+		var err error
+		if w.needsLease(w.queue[0]) {
+			err = w.runLeased(ctx, stop)
+		} else {
+			err = holdingProcess(stop, 1, func() error { return w.stint(ctx, stop) })
+		}
+		w.workers.Release(1)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (w *worker) refill() bool {
+	if len(w.queue) == 0 && !w.leases {
+		w.queue = w.job.take(w.pace.groupSize(), w.config.MixTenants)
+	}
+	return len(w.queue) > 0
+}
+
+// stint runs groups on one connection until one fails or its time is up. It
+// returns an error only if the worker cannot go on.
+func (w *worker) stint(ctx, stop context.Context) error {
+	defer w.afterStint(ctx, stop)
+	session, err := w.openSession(stop)
+	if err != nil {
+		return err
+	}
+	defer session.close()
+
+	var finished *group
+	for started := time.Now(); ; {
+		var next *group
+		if finished == nil || stop.Err() == nil && time.Since(started) < stintTime {
+			next = w.nextGroup()
+		}
+		if finished == nil && next == nil {
+			return nil
+		}
+		err := session.exchange(ctx, finished, next)
+		if finished != nil && !finished.committed {
+			w.putBack(next, 0)
+			return w.regroup(ctx, session, finished, nil, err)
+		}
+		if finished != nil {
+			w.settle(ctx, finished)
+		}
+		if next == nil {
+			return nil
+		}
+		if err != nil {
+			return w.regroup(ctx, session, next, nil, err)
+		}
+
+		next.plan()
+		began := time.Now()
+		if culprit, err := next.runHandlers(ctx, session.tx); err != nil {
+			return w.regroup(ctx, session, next, culprit, err)
+		}
+		w.pace.succeeded(next.done, time.Since(began))
+		w.putBack(next, next.done)
+		finished = next
+	}
+}
+
+func (w *worker) afterStint(ctx, stop context.Context) {
+	for _, notice := range w.notices {
+		w.config.OnQuarantine(ctx, notice)
+	}
+	if w.rest > 0 {
+		retry.Sleep(stop, w.rest)
+	}
+	w.notices, w.rest = nil, 0
+}
+
+// nextGroup takes as much from the front of the queue as may share a transaction.
+func (w *worker) nextGroup() *group {
+	if !w.refill() {
+		return nil
+	}
+	type identity struct{ id, source, tenant string }
+	size := min(w.pace.groupSize(), len(w.queue))
+	seen := make(map[identity]bool, size)
+	n := 0
+	for _, d := range w.queue[:size] {
+		// Two events with one ID cannot both claim the receipt in one statement.
+		who := identity{d.event.EventID, d.event.Source, d.event.TenantID}
+		if !w.leases && w.needsLease(d) || n > 0 && (d.alone || w.queue[0].alone || seen[who] && d.hasIdentity()) {
+			break
+		}
+		seen[who] = true
+		n++
+	}
+	if n == 0 {
+		return nil
+	}
+	g := w.newGroup(w.queue[:n], w.leases)
+	w.queue = w.queue[n:]
+	return g
+}
+
+// putBack returns a group's steps from the given one on to the front of the queue.
+func (w *worker) putBack(g *group, from int) {
+	if g == nil || from >= g.held {
+		return
+	}
+	queue := make([]*delivery, 0, g.held-from+len(w.queue))
+	for i := from; i < g.held; i++ {
+		queue = append(queue, g.steps[i].delivery)
+	}
+	w.queue, g.held = append(queue, w.queue...), from
+}
+
+// regroup rolls a failed group back and decides how its events are tried
+// again. culprit is set if a handler failed. Only a lone run counts against an event.
+func (w *worker) regroup(ctx context.Context, session *session, g *group, culprit *delivery, err error) error {
+	lost := false
+	if errors.Is(err, errAbandoned) {
+		session.abandon(ctx)
+	} else {
+		lost = session.abort(ctx, err) && !errors.Is(err, errTimeout)
+	}
+	w.putBack(g, 0)
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+
+	if !g.isLone() {
+		w.config.Logger.DebugContext(ctx, "a group failed and is being split", "events", len(g.steps), "error", err)
+		knowsCulprit := culprit != nil && !isConflict(err)
+		w.pace.failed(!knowsCulprit)
+		for i := range g.steps {
+			d := g.steps[i].delivery
+			d.alone = d.alone || d == culprit || !knowsCulprit
+		}
+		return nil
+	}
+
+	d := g.steps[0].delivery
+	handlerRan := g.steps[0].callsHandler
+	if class, _ := classOf(err); lost || class == transient || !handlerRan {
+		err = Transient(err)
+		if d.stumbles++; d.stumbles < maxStumbles {
+			w.rest = retry.Delay(d.stumbles, 10*time.Millisecond, time.Second)
+			return nil
+		}
+	}
+	d.stumbles = 0
+	if !handlerRan {
+		return err
+	}
+	w.noteRun(d, err)
+	return nil
+}
+
+// noteRun keeps how a handler ended for the next transaction to record.
+func (w *worker) noteRun(d *delivery, failure error) {
+	d.ran, d.failure, d.alone = true, failure, false
+	if failure != nil {
+		w.outages.failed(d)
+	}
+}

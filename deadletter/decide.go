@@ -191,9 +191,9 @@ func (r *Registry) decide(ctx context.Context, decision Decision, action Action,
 }
 
 // Await waits until the letter's owner has carried a decision out, and returns
-// the audit entry that says what came of it: "resolved" for a replay that
-// worked, "quarantined" for one that failed again, and so on. It waits for as
-// long as no owner runs, so give ctx a deadline.
+// the audit entry that says what came of it: "applied" or "published" for a
+// replay that worked, "quarantined" for one that failed again, and so on. It
+// waits for as long as no owner runs, so give ctx a deadline.
 func (r *Registry) Await(ctx context.Context, actor string, ticket Ticket) (AuditEntry, error) {
 	args := pgx.NamedArgs{}
 	if id, ok := canonicalID(ticket.LetterID); ok {

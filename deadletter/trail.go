@@ -14,8 +14,8 @@ import (
 // came of a decision. Nobody needs authority for it.
 const ActionOutcome Action = "outcome"
 
-// Outcomes of a decision. In an owner's entry the outcome is usually the
-// letter's new [State].
+// Outcomes of a decision. An owner's entry says instead what became of the
+// event, such as "applied" or "published", or else the letter's new [State].
 const (
 	// OutcomeDenied was refused for want of authority.
 	OutcomeDenied = audit.Denied

@@ -36,6 +36,9 @@ func (r *request) decode(into any) error {
 	if err := decoder.Decode(into); err != nil && !errors.Is(err, io.EOF) {
 		return invalid("the body: %w", err)
 	}
+	if decoder.More() {
+		return invalid("the body must be one JSON object")
+	}
 	return nil
 }
 

@@ -1,0 +1,109 @@
+package deadletter_test
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/lettertest"
+	"github.com/parcelflow/waybill/internal/pgtest"
+)
+
+const secret = "12 Privet Lane"
+
+// holders returns the tables, of all in the schema, in which text appears as text or as bytes.
+func holders(t *testing.T, s *lettertest.Service, text string) (tables []string) {
+	for _, table := range pgtest.Column[string](t, s.Pool, `SELECT tablename::text FROM pg_tables WHERE schemaname = $1::text ORDER BY 1`, s.Schema) {
+		if s.Count(table+` r WHERE r::text LIKE '%`+text+`%' OR r::text LIKE '%' || encode('`+text+`', 'hex') || '%'`) > 0 {
+			tables = append(tables, table)
+		}
+	}
+	return tables
+}
+
+func TestEraseSurvivesLateRedelivery(t *testing.T) {
+	t.Parallel()
+	s, ctx := lettertest.New(t), t.Context()
+	stopRelay, stopConsumer := s.RunRelay(), s.RunConsumer()
+	s.Append("tn-a", "ord-701", order{Problem: secret})
+	s.LetterID(s.Append("tn-a", "ord-701", order{Note: secret}))
+	s.LetterID(s.Append("tn-b", "ord-901", order{Problem: "kept"}))
+	stopConsumer()
+	s.Append("tn-a", "ord-701", order{Note: secret}) // still at the broker
+	pgtest.Eventually(t, func() bool { return len(s.Bus.Messages("orders")) == 4 })
+	stopRelay()
+	s.Append("tn-a", "ord-701", order{Note: secret}) // not yet published
+
+	erasure := deadletter.Erasure{Tenant: "tn-a", DryRun: true}
+	want := deadletter.Erased{Letters: 2, Events: 4}
+	assert.Equal(t, want, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Equal(t, []string{"events", "parked"}, holders(t, s, secret))
+	erasure.DryRun = false
+	assert.Equal(t, want, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Empty(t, holders(t, s, secret))
+	assert.Zero(t, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+
+	s.Fixed.Store(true)
+	s.Bus.Rewind(lettertest.Consumer)
+	s.RunRelay()
+	s.RunConsumer()
+	later := s.Append("tn-a", "ord-701", order{})
+	s.AwaitCount(1, "effects WHERE event_id = '"+later+"'")
+	s.AwaitCount(0, "parked WHERE tenant_id = 'tn-a' AND closed_at IS NULL")
+	assert.Equal(t, []string{later}, s.Effects())
+	assert.Empty(t, holders(t, s, secret))
+	assert.Equal(t, []string{"events", "parked"}, holders(t, s, "kept"))
+	assert.Equal(t, 2, s.Count("audit WHERE actor = 'alice' AND action = 'erase' AND outcome = 'done'"))
+}
+
+func TestEraseOneAggregate(t *testing.T) {
+	t.Parallel()
+	s, ctx := lettertest.New(t), t.Context()
+	skewed := s.Event("tn-a", "ord-701", 1, order{Problem: secret})
+	skewed.AppendedAt = time.Now().Add(time.Hour)
+	s.Deliver(skewed)
+	id, neighbour := s.LetterID(skewed.EventID), s.Quarantine("tn-a", "ord-702")
+	must(s.Registry.Repair(ctx, by(alice), id, deadletter.Repair{Body: []byte(secret)}))(t)
+
+	for _, erasure := range []deadletter.Erasure{{}, {Tenant: deadletter.AllTenants}, {Tenant: "tn-a", Aggregate: strings.Repeat("x", 256)}} {
+		assert.ErrorIs(t, errorOf(s.Registry.Erase(ctx, by(operator), erasure)), deadletter.ErrInvalid)
+	}
+	erasure := deadletter.Erasure{Tenant: "tn-a", Aggregate: "ord-701"}
+	assert.ErrorIs(t, errorOf(s.Registry.Erase(ctx, deadletter.Decision{Actor: alice}, erasure)), deadletter.ErrInvalid)
+	assert.Equal(t, deadletter.Erased{Letters: 1}, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Empty(t, holders(t, s, secret))
+	assert.Nil(t, evidence(t, s, id).Message)
+	assert.NotNil(t, evidence(t, s, neighbour).Message)
+	assert.Error(t, errorOf(s.Registry.Repair(ctx, by(alice), id, deadletter.Repair{Body: []byte(secret)})))
+}
+
+func TestEraseWaitsOutATransactionThatSawNoTombstone(t *testing.T) {
+	t.Parallel()
+	s, ctx := lettertest.New(t), t.Context()
+	s.Quarantine("tn-b", "ord-701")
+	owner := must(s.Pool.Begin(ctx))(t)
+	defer owner.Rollback(ctx)
+	require.False(t, pgtest.Value[bool](t, owner, `SELECT `+s.Schema+`.is_erased('tn-a', 'ord-701', now())`))
+	pgtest.Exec(t, owner, `UPDATE `+s.Schema+`.parked SET tenant_id = 'tn-a', body = '`+secret+`'`)
+
+	done := make(chan error, 1)
+	go func() { done <- errorOf(s.Registry.Erase(ctx, by(alice), deadletter.Erasure{Tenant: "tn-a"})) }()
+	tries := map[string]bool{}
+	pgtest.Eventually(t, func() bool {
+		for _, try := range pgtest.Column[string](t, s.Pool,
+			`SELECT virtualtransaction FROM pg_locks WHERE relation = $1::text::regclass AND mode = 'AccessExclusiveLock' AND NOT granted`, s.Schema+".erasures") {
+			tries[try] = true
+		}
+		return len(tries) > 1
+	}, "the erasure should give way, and try again")
+	s.Deliver(s.Event("tn-b", "ord-901", 1, order{}))
+	assert.Len(t, s.Effects(), 1, "other tenants go on meanwhile")
+
+	require.NoError(t, owner.Commit(ctx))
+	require.NoError(t, <-done)
+	assert.Empty(t, holders(t, s, secret))
+}

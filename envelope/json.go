@@ -66,7 +66,7 @@ func (e *Event) UnmarshalJSON(text []byte) error {
 }
 
 // JSON is the default [DataCodec]. It ignores unknown fields and a byte-order
-// mark, and takes "7" where T has a number.
+// mark, and takes "7" and 7.0 where T has a number.
 type JSON[T any] struct{}
 
 // ContentType returns "application/json".
@@ -84,9 +84,9 @@ func (JSON[T]) Unmarshal(_ Header, encoded []byte) (T, error) {
 	}
 	encoded = bytes.TrimPrefix(encoded, byteOrderMark)
 	err := json.Unmarshal(encoded, &data)
-	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mismatch.Value == "string" {
+	if _, mismatch := errors.AsType[*json.UnmarshalTypeError](err); mismatch {
 		encoded = bytes.Clone(bytes.Trim(encoded, jsonSpace))
-		unquoteNumbers(encoded, reflect.TypeFor[T](), 0)
+		tidyNumbers(encoded, reflect.TypeFor[T](), 0)
 		data = *new(T)
 		err = json.Unmarshal(encoded, &data)
 	}

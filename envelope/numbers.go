@@ -9,37 +9,47 @@ import (
 	"strings"
 )
 
-// maxUnquoteDepth keeps the work linear, since each level scans its content again.
-const maxUnquoteDepth = 16
+// maxTidyDepth keeps the work linear, since each level scans its content again.
+const maxTidyDepth = 16
 
-// unquoteNumbers blanks, in place, the quotes of each number in valid JSON that
-// is a string where into has a number. Other languages send 64-bit numbers so.
-func unquoteNumbers(text []byte, into reflect.Type, depth int) {
-	if into == nil || depth > maxUnquoteDepth || decodesItself(into) {
+// tidyNumbers turns "7" and 7.0 into 7, in place, wherever valid JSON meets a
+// number in the type into. Other languages write numbers so.
+func tidyNumbers(text []byte, into reflect.Type, depth int) {
+	if into == nil || depth > maxTidyDepth || decodesItself(into) {
 		return
 	}
 	last := len(text) - 1
 	switch kind := into.Kind(); {
 	case kind == reflect.Pointer:
-		unquoteNumbers(text, into.Elem(), depth+1)
-	case text[0] == '"' && kind >= reflect.Int && kind <= reflect.Float64:
-		if number := text[1:last]; json.Valid(number) && bytes.IndexAny(number, "-0123456789") == 0 {
-			text[0], text[last] = ' ', ' '
-		}
+		tidyNumbers(text, into.Elem(), depth+1)
+	case kind >= reflect.Int && kind <= reflect.Float64:
+		tidyNumber(text)
 	case text[0] == '[' && (kind == reflect.Slice || kind == reflect.Array):
 		text[last] = ',' // so that the last element ends as the others do
 		for value, end, rest := cutValue(text[1:]); end != 0; value, end, rest = cutValue(rest) {
-			unquoteNumbers(value, into.Elem(), depth+1)
+			tidyNumbers(value, into.Elem(), depth+1)
 		}
 		text[last] = ']'
 	case kind == reflect.Map:
-		eachMember(text, func(_, value []byte) { unquoteNumbers(value, into.Elem(), depth+1) })
+		eachMember(text, func(_, value []byte) { tidyNumbers(value, into.Elem(), depth+1) })
 	case kind == reflect.Struct:
 		fields := reflect.VisibleFields(into)
 		eachMember(text, func(name, value []byte) {
 			member, _ := jsonText(name)
-			unquoteNumbers(value, memberType(fields, member), depth+1)
+			tidyNumbers(value, memberType(fields, member), depth+1)
 		})
+	}
+}
+
+func tidyNumber(text []byte) {
+	number := text
+	if text[0] == '"' {
+		number = text[1 : len(text)-1]
+	}
+	if bytes.IndexAny(number, "-0123456789") == 0 && json.Valid(number) {
+		for i := copy(text, bytes.TrimSuffix(number, []byte(".0"))); i < len(text); i++ {
+			text[i] = ' '
+		}
 	}
 }
 

@@ -22,8 +22,8 @@ type invoice struct {
 	Parent *invoice
 }
 
-const invoiceWithStrings = ` {"orderId":"42", "CENTS":"9007199254740993", "lines":[{"cents":"-1"}, {"cents":2}], "rates":{"eur":"1.5e0"},
-	"pair":["1" , "2"], "quoted":"3", "level":"WARN", "raw":{ "b":"1","a":"2" }, "parent":{"lines":[ ],"cents":"4"}, "other":"5"} `
+const invoiceWithStrings = ` {"orderId":"42", "CENTS":"9007199254740993", "lines":[{"cents":"-1"}, {"cents":2.0}], "rates":{"eur":"1.5e0"},
+	"pair":["1" , "2.0"], "quoted":"3", "level":"WARN", "raw":{ "b":"1","a":"2" }, "parent":{"lines":[ ],"cents":"4"}, "other":"5"} `
 
 func TestANumberInTheDataMayBeAString(t *testing.T) {
 	t.Parallel()
@@ -46,7 +46,7 @@ func TestAStringThatIsNoNumberIsNamed(t *testing.T) {
 	}
 }
 
-// FuzzJSONData requires that unquoting spoils no JSON, and changes no text.
+// FuzzJSONData requires that tidying numbers spoils no JSON, and changes no text.
 func FuzzJSONData(f *testing.F) {
 	f.Add([]byte(invoiceWithStrings))
 	f.Fuzz(func(t *testing.T, data []byte) {

@@ -3,8 +3,10 @@ package main
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -13,6 +15,7 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/deadletter/console"
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/outbox"
 )
@@ -28,6 +31,7 @@ const reads = 20
 // operatorCases grows what an operator's commands work on.
 func operatorCases(s sizing) []benchCase {
 	events, letters := s.of(20_000, 6_000), s.of(10_000, 2_000)
+	counted := min(s.of(4_000, 2_000), 4_000) // past 50,000, a status estimates
 	one := func(name, about string, matches ...match) benchCase {
 		return benchCase{name: name, about: about, rounds: 1, matches: matches}
 	}
@@ -36,7 +40,9 @@ func operatorCases(s sizing) []benchCase {
 		one("retention", "prune published events", tenfold("", perEvent, events, pruning)),
 		one("erasure", "erase a tenant, which has a tenth of the rows",
 			tenfold("events", perEvent, events, erasingEvents), tenfold("letters", costPer("letter"), letters, erasingLetters)),
-		one("status", "count an outbox's backlog", tenfold("", perEvent, s.of(4_000, 4_000), askingStatus)),
+		one("status", "count an outbox's backlog, and a consumer's dead letters",
+			tenfold("outbox", perEvent, counted, askingStatus), tenfold("letters", costPer("letter"), counted, summarizingLetters)),
+		one("reconcile", "compare each stream's count with the consumer's position", tenfold("", costPer("stream"), s.of(10_000, 3_000), reconciling)),
 		one("console", "serve pages from a table of dead letters",
 			tenfold("overview", costPer("letter"), letters, func(letters int) *side { return browsing("/", letters, letters) }),
 			tenfold("first page", costPer("request"), letters, func(letters int) *side { return browsing("/letters", letters, 1) })),
@@ -116,6 +122,54 @@ func askingStatus(backlog int) *side {
 			}
 		})
 		t.expect("backlog", int(status.Backlog), backlog)
+	}}
+}
+
+func reconciling(streams int) *side {
+	w := newOrders(streams)
+	return &side{settings: w.String(), run: func(t *trial) {
+		f := t.startFlow(brokerless, w)
+		f.send(f.warm, streams, 100)
+		producer, consumer := must(outbox.NewAdmin(f.producing, allowingAll)), must(inbox.NewAdmin(f.consuming, allowingAll))
+		var level int
+		t.measure(streams, func() { level = levelStreams(t, producer, consumer) })
+		t.expect("streams that are level", level, streams)
+	}}
+}
+
+// levelStreams counts the streams whose every event is applied. It holds one page of them at a time.
+func levelStreams(t *trial, producer *outbox.Admin, consumer *inbox.Admin) (level int) {
+	produced := map[envelope.Stream]int64{}
+	compare := func() {
+		for _, p := range must(consumer.Positions(t.ctx, operator.Actor, consumerName, slices.Collect(maps.Keys(produced))...)) {
+			if p.LastSequence == produced[p.Stream] {
+				level++
+			}
+		}
+		clear(produced)
+	}
+	for count, err := range producer.Streams(t.ctx, operator.Actor, deadletter.AllTenants) {
+		check(err)
+		if produced[count.Stream] = count.LastSequence; len(produced) == 1_000 {
+			compare()
+		}
+	}
+	compare()
+	return level
+}
+
+func summarizingLetters(letters int) *side {
+	w := newOrders(letters)
+	return &side{settings: w.String(), run: func(t *trial) {
+		in, _ := t.quarantine(w)
+		registry := must(deadletter.NewRegistry(in.pool, allowingAll))
+		var summary deadletter.Summary
+		t.measure(reads*letters, func() {
+			for range reads {
+				summary = must(registry.Summary(t.ctx, operator.Actor, deadletter.AllTenants))
+			}
+		})
+		t.expect("dead letters", int(summary.Quarantined), letters)
 	}}
 }
 

@@ -48,11 +48,11 @@ func TestRunner(t *testing.T) {
 
 	t.Run("sides take turns, and a ratio above 1 favours Waybill", func(t *testing.T) {
 		var turns string
-		taking := func(name string, seconds ...time.Duration) *side {
+		taking := func(name string, seconds ...int) *side {
 			return &side{name: name, run: func(t *trial) {
 				turns += name
 				t.measure(60, func() {})
-				t.elapsed, seconds = seconds[0]*time.Second, seconds[1:]
+				t.elapsed, seconds = time.Duration(seconds[0])*time.Second, seconds[1:]
 				t.expect("nothing", 0, 0)
 			}}
 		}

@@ -41,23 +41,25 @@ func (t *trial) warmKafka() {
 func (t *trial) createKafkaTopic(topic string) {
 	if t.kafkaBrokers(); !t.lab.topics[topic] {
 		check(t.lab.kafka.CreateTopic(t.ctx, topic, partitions, nil))
+		t.until(func() bool { return attempt(func() { t.kafkaRecords(topic) }) == nil }) // leaders take a moment
 		t.lab.topics[topic] = true
 	}
+}
+
+func (t *trial) kafkaRecords(topic string) (total int) {
+	for partition := range partitions {
+		conn := must(kafkago.DialLeader(t.ctx, "tcp", t.lab.kafka.Addr(), topic, partition))
+		defer conn.Close()
+		total += int(must(conn.ReadLastOffset()))
+	}
+	return total
 }
 
 // expectKafkaToStore asks the broker itself, when the trial ends, whether a topic has grown by so many records.
 func (t *trial) expectKafkaToStore(topic string, records int) {
 	t.createKafkaTopic(topic)
-	stored := func() (total int) {
-		for partition := range partitions {
-			conn := must(kafkago.DialLeader(t.ctx, "tcp", t.lab.kafka.Addr(), topic, partition))
-			defer conn.Close()
-			total += int(must(conn.ReadLastOffset()))
-		}
-		return total
-	}
-	before := stored()
-	t.cleanup(func() { t.expect("records in Kafka", stored()-before, records) })
+	before := t.kafkaRecords(topic)
+	t.cleanup(func() { t.expect("records in Kafka", t.kafkaRecords(topic)-before, records) })
 }
 
 func (t *trial) kafkaBus() *kafka.Bus {

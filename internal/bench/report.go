@@ -174,9 +174,8 @@ func markdown(results []result) string {
 }
 
 func tableRow(cells ...string) string {
-	row := "|"
-	for _, cell := range cells {
-		row += " " + strings.ReplaceAll(cell, "|", `\|`) + " |"
+	for i, cell := range cells {
+		cells[i] = strings.ReplaceAll(cell, "|", `\|`)
 	}
-	return row + "\n"
+	return "| " + strings.Join(cells, " | ") + " |\n"
 }

@@ -2,6 +2,7 @@ package debezium_test
 
 import (
 	"context"
+	"crypto/sha256"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -50,7 +51,7 @@ func (l ledger) require(t *testing.T, log []envelope.Event) {
 	require.Equal(t, len(want), pgtest.Value[int](t, l.pool, `SELECT count(*) FROM effects`))
 	for id, data := range want {
 		got := pgtest.Value[[]byte](t, l.pool, `SELECT data FROM effects WHERE event_id = $1`, id)
-		require.True(t, string(data) == string(got), "data of %s", id)
+		require.Equal(t, sha256.Sum256(data), sha256.Sum256(got), "data of %s", id)
 	}
 	require.Empty(t, pgtest.Column[string](t, l.pool, `SELECT cause FROM waybill.parked`))
 }

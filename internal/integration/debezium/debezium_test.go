@@ -103,7 +103,7 @@ func TestFromAnAppendToOneEffect(t *testing.T) {
 		t.Helper()
 		pgtest.Eventually(t, func() bool { return len(journal.Messages()) >= len(want) }, "%d messages arrive", len(want))
 		messages := journal.Messages()
-		require.Equal(t, len(want), len(messages))
+		require.Len(t, messages, len(want))
 		for i, message := range messages {
 			got, err := envelope.Debezium{}.Decode(message)
 			require.NoError(t, err)

@@ -20,6 +20,8 @@ import (
 // their positions. So within a stream, position order is sequence order.
 //
 // A closed stream's counter comes back as 0, which the second half refuses.
+// The frontier comes from the statement's snapshot, which is older than any
+// position that it draws, so a healthy sequence is never behind it.
 // With synchronous_commit off, a crash could erase an event already published.
 const appendSQL = `
 	WITH counted AS (
@@ -41,7 +43,7 @@ const appendSQL = `
 	FROM (SELECT array_agg(last_sequence) AS lasts FROM counted) AS counted, {events},
 		LATERAL (SELECT lasts[counter] - later AS next) AS numbered
 	RETURNING coalesce(sequence, 0), appended_at, CASE
-		WHEN position < (SELECT waybill.frontier())
+		WHEN position < (SELECT frontier FROM waybill.checkpoint WHERE waybill.by_index(id) ORDER BY id DESC LIMIT 1)
 			THEN waybill.fail('WB004', 'the position sequence is behind the checkpoint') IS NULL
 		WHEN current_setting('synchronous_commit') = 'off'
 			THEN set_config('synchronous_commit', 'on', true) IS NULL

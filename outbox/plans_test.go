@@ -2,8 +2,10 @@ package outbox_test
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -75,4 +77,14 @@ func TestF13_PlansMadeOnEmptyTablesScanNoLargeTable(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAppendFindsTheCheckpointThroughAnIndex(t *testing.T) {
+	f, batch := setUp(t), &pgx.Batch{}
+	f.exec(`ANALYZE waybill.checkpoint`)
+	require.NoError(t, f.writer.Queue(t.Context(), batch, note("a", "a1")))
+	statement := batch.QueuedQueries[0]
+	plan := strings.Join(pgtest.Column[string](t, f.pool, "EXPLAIN "+statement.SQL, statement.Arguments...), "\n")
+	assert.Contains(t, plan, "Index Scan Backward using checkpoint_newest")
+	assert.NotContains(t, plan, "by_index")
 }

@@ -206,13 +206,14 @@ func (t *term) republishPiece(ctx context.Context) (worked bool, err error) {
 	before := request.Published + request.Rejected
 	var failure error
 	for _, r := range records {
+		if err := r.result.Err; err != nil && !errors.Is(err, bus.ErrRejected) {
+			next, failure = r.position, err
+			break
+		}
 		if r.result.Err == nil {
 			request.Published++
-		} else if errors.Is(r.result.Err, bus.ErrRejected) {
-			request.Rejected++
 		} else {
-			next, failure = r.position, r.result.Err
-			break
+			request.Rejected++
 		}
 	}
 	failures, delay := 0, time.Duration(0)

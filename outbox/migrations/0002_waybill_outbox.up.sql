@@ -49,6 +49,15 @@ CREATE TABLE waybill.checkpoint (
 );
 INSERT INTO waybill.checkpoint VALUES (0, gen_random_uuid(), 1, '{[1,)}');
 
+-- Every append reads the checkpoint, under the application's planner settings. A query
+-- that says WHERE by_index(id) always takes this index, which spares it the "costly" call.
+-- Planned on one row, it would otherwise scan all the dead versions that come later.
+CREATE FUNCTION waybill.by_index(int8) RETURNS bool LANGUAGE plpgsql IMMUTABLE COST 1000000 AS $waybill$
+BEGIN
+  RETURN true;
+END $waybill$;
+CREATE INDEX checkpoint_newest ON waybill.checkpoint (id) WHERE waybill.by_index(id);
+
 -- What one checkpoint recorded as published, within one block of 1024 positions.
 -- The arrays run in parallel. Retention finds the events that may go through this table.
 CREATE TABLE waybill.publications (
@@ -129,8 +138,7 @@ BEGIN
     'stream', json_object('{source,topic,tenantId,aggregateId}', stream)) USING ERRCODE = 'WB003';
 END $waybill$;
 
--- STABLE matters: it reads with the append's snapshot, which is older than any
--- position that the append draws, so a healthy sequence is never behind it.
+-- The lowest position that a new event may have.
 CREATE FUNCTION waybill.frontier() RETURNS int8 LANGUAGE plpgsql STABLE SET enable_seqscan = off AS $waybill$
 BEGIN
   RETURN (SELECT frontier FROM waybill.checkpoint ORDER BY id DESC LIMIT 1);

@@ -15,7 +15,7 @@ var guide = map[Cause]guidance{
 	SequenceFork: {"Another event already took this number in its stream.",
 		"Look for a restored database or a second producer. Reconcile the aggregate, then waive this one."},
 	SequenceGap: {"An earlier event of the stream has not arrived.",
-		"It goes on by itself when that event arrives. Check the producer's relay, or republish the stream. If the event is gone for good, move the position."},
+		"Check the producer's relay, or republish the missing event: the rest then follows. If it is gone for good, move the position."},
 	Expired: {"It is older than the receipts, so it may have been applied before.",
 		"Check whether its effect exists. Waive it if so, and replay it if not."},
 	UnhandledType: {"The consumer has no handler for this type.",

@@ -22,6 +22,7 @@ import (
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/deadletter/console"
+	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/lettertest"
 	"github.com/parcelflow/waybill/internal/pgtest"
 )
@@ -111,7 +112,7 @@ func TestATenantSeesNothingOfAnother(t *testing.T) {
 	s := newSite(t)
 	s.Quarantine("tn-b", "ord-901")
 	pages := []string{"", "letters", "letters?state=all", "audit", "api/overview", "api/letters", "api/audit"}
-	passing := regexp.MustCompile(`\d+ (s|min)\b|\d{4}-\d\d-\d\dT[\d:.]+Z|\d\d:00 UTC`)
+	passing := regexp.MustCompile(`\d+ (ms|s|min)\b|\d{4}-\d\d-\d\dT[\d:.]+Z|\d\d:00 UTC`)
 	look := func() (seen []string) {
 		for _, page := range pages {
 			seen = append(seen, passing.ReplaceAllString(s.ok(s.get(bob, page)), ""))
@@ -290,6 +291,29 @@ func TestOneBrokenDatabaseSpoilsOnlyItsSection(t *testing.T) {
 	assert.Regexp(t, `(?s)ord-701.*ord-901.*Cannot read`, s.ok(s.get(operator, "letters")))
 	assert.Equal(t, http.StatusBadRequest, s.get(operator, "api/letters").Code)
 	assert.Equal(t, http.StatusServiceUnavailable, s.get(operator, "api/letters?database=unmigrated").Code)
+}
+
+func TestOverviewShowsBacklogAndConsumers(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.Deliver(s.Event("tn-a", "ord-700", 1, lettertest.Order{}))
+	s.Append("tn-a", "ord-701", lettertest.Order{})
+	s.Append("tn-a", "ord-702", lettertest.Order{})
+	page := s.ok(s.get(alice, ""))
+	assert.Contains(t, page, "No relay is running in <strong>main</strong>, and 2 events cannot go out")
+
+	s.RunRelay()
+	s.RunConsumer()
+	s.AwaitCount(3, "effects")
+	pgtest.Eventually(t, func() bool {
+		page = s.ok(s.get(operator, ""))
+		return strings.Count(page, ">running<") == 2 && strings.Contains(page, "0 events to publish")
+	})
+	admin, err := inbox.NewAdmin(s.Pool, deadletter.Config{Schema: s.Schema, Authorizer: lettertest.Authorize})
+	require.NoError(t, err)
+	require.NoError(t, admin.Pause(t.Context(), deadletter.Decision{Actor: alice}, lettertest.Consumer, "tn-a"))
+	assert.Contains(t, s.ok(s.get(alice, "")), "paused for tn-a")
+	assert.NotContains(t, s.ok(s.get(bob, "")), "paused")
 }
 
 func TestAnyPrefix(t *testing.T) {

@@ -1,12 +1,17 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/schema"
+	"github.com/parcelflow/waybill/outbox"
 )
 
 // readTimeout keeps one silent database from holding up the page about all.
@@ -14,12 +19,59 @@ const readTimeout = 5 * time.Second
 
 type database struct {
 	Database
+	schema   *schema.Schema
 	registry *deadletter.Registry
+	outbox   *outbox.Admin
+	inbox    *inbox.Admin
 }
 
 func open(d Database, config deadletter.Config) (*database, error) {
-	registry, err := deadletter.NewRegistry(d.Pool, config)
-	return &database{Database: d, registry: registry}, err
+	db := &database{Database: d}
+	var errs [4]error
+	db.schema, errs[0] = schema.New(d.Schema)
+	db.registry, errs[1] = deadletter.NewRegistry(d.Pool, config)
+	db.outbox, errs[2] = outbox.NewAdmin(d.Pool, config)
+	db.inbox, errs[3] = inbox.NewAdmin(d.Pool, config)
+	return db, cmp.Or(errs[:]...)
+}
+
+// status is one database at a glance.
+type status struct {
+	Letters deadletter.Summary `json:"letters"`
+	// Outbox is nil if the database has none.
+	Outbox    *outbox.Status `json:"outbox,omitzero"`
+	Consumers []inbox.Status `json:"consumers,omitempty"`
+}
+
+func (db *database) status(ctx context.Context, actor, tenant string) (s status, err error) {
+	if s.Letters, err = db.registry.Summary(ctx, actor, tenant); err != nil {
+		return s, err
+	}
+	installed, err := db.schema.Versions(ctx, db.Pool)
+	if _, has := installed["outbox"]; has && err == nil {
+		s.Outbox = &outbox.Status{}
+		*s.Outbox, err = db.outbox.Status(ctx, actor, tenant)
+	}
+	if _, has := installed["inbox"]; has && err == nil {
+		s.Consumers, err = db.inbox.Status(ctx, actor, tenant)
+	}
+	return s, err
+}
+
+// passed returns the number up to which a letter's stream has left its owner.
+func (db *database) passed(ctx context.Context, actor string, e deadletter.Evidence) (int64, error) {
+	if e.Owner == deadletter.RelayOwner {
+		// The relay parks all that follow a parked event, so those before the first went out.
+		if i := slices.IndexFunc(e.Ahead, func(l deadletter.Letter) bool { return l.Sequence > 0 }); i >= 0 {
+			return e.Ahead[i].Sequence - 1, nil
+		}
+		return e.Sequence - 1, nil
+	}
+	positions, err := db.inbox.Positions(ctx, actor, e.Owner, e.Stream)
+	if err != nil {
+		return 0, err
+	}
+	return positions[0].LastSequence, nil
 }
 
 func (db *database) decide(ctx context.Context, decision deadletter.Decision, action deadletter.Action, id string, repair deadletter.Repair) (deadletter.Ticket, error) {

@@ -18,6 +18,8 @@ const maxShownBytes = 64 << 10
 func age(d time.Duration) string {
 	const day = 24 * time.Hour
 	switch {
+	case d > 0 && d < time.Second:
+		return fmt.Sprintf("%d ms", d/time.Millisecond)
 	case d < time.Minute:
 		return fmt.Sprintf("%d s", max(d, 0)/time.Second)
 	case d < 2*time.Hour:

@@ -37,9 +37,13 @@ func letterPage(w http.ResponseWriter, r *request) error {
 	if err != nil {
 		return err
 	}
+	passed, err := db.passed(r.Context(), r.user.Actor, e)
+	if err != nil {
+		return err
+	}
 	return render(w, http.StatusOK, "letter.html", letterView{
 		frame: r.frame(cmp.Or(e.EventType, "Unreadable message"), "letters"), Evidence: e, Database: db.Name,
-		Picture: picture(e, lastApplied(e)),
+		Picture: picture(e, passed),
 	})
 }
 

@@ -9,15 +9,9 @@ import (
 	"github.com/parcelflow/waybill/deadletter"
 )
 
-// status is one database at a glance.
-type status struct {
-	Letters deadletter.Summary `json:"letters"`
-}
-
 func getOverview(r *request) ([]section[status], error) {
-	return readEach(r, func(ctx context.Context, db *database) (s status, err error) {
-		s.Letters, err = db.registry.Summary(ctx, r.user.Actor, r.tenant())
-		return s, err
+	return readEach(r, func(ctx context.Context, db *database) (status, error) {
+		return db.status(ctx, r.user.Actor, r.tenant())
 	})
 }
 

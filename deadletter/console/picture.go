@@ -23,18 +23,6 @@ func run(kind string, from, to int64) cell {
 	return cell{Kind: kind, Numbers: count(from) + "–" + count(to)}
 }
 
-// lastApplied is the number before the first that the stream waits for.
-func lastApplied(e deadletter.Evidence) int64 {
-	first := e.Letter
-	if len(e.Ahead) > 0 {
-		first = e.Ahead[0]
-	}
-	if first.ExpectedSequence > 0 {
-		return first.ExpectedSequence - 1
-	}
-	return first.Sequence - 1
-}
-
 // picture draws a letter's stream, of which the events up to done have passed.
 func picture(e deadletter.Evidence, done int64) []cell {
 	if e.Sequence == 0 {

@@ -201,6 +201,7 @@ func badDay(t *testing.T) (databases []console.Database, letterID string) {
 	orders, fulfillment := lettertest.New(t), lettertest.New(t)
 	orders.Bus.SetFaults(membus.Faults{MaxMessageBytes: 2000})
 	orders.RunRelay()
+	fulfillment.RunRelay()
 	orders.LetterID(orders.Append("tn-c", "ord-350", order{Note: strings.Repeat("x", 3000)}))
 
 	s := fulfillment
@@ -248,7 +249,7 @@ func TestPagesFitAndAreReadable(t *testing.T) {
 	for _, look := range []struct {
 		scheme string
 		width  int64
-	}{{"light", 1200}, {"dark", 1200}, {"light", 360}, {"dark", 850}} {
+	}{{"light", 1200}, {"dark", 1200}, {"light", 360}, {"dark", 970}} {
 		_, err := chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
 			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: look.scheme}},
 		})

@@ -30,8 +30,8 @@ const reads = 20
 
 // operatorCases grows what an operator's commands work on.
 func operatorCases(s sizing) []benchCase {
-	events, letters := s.of(20_000, 6_000), s.of(10_000, 2_000)
-	counted := min(s.of(4_000, 2_000), 4_000) // past 50,000, a status estimates
+	events, letters := s.of(20_000, 6_000), s.of(5_000, 600)
+	counted := min(s.of(4_000, 1_000), 4_000) // past 50,000, a status estimates
 	one := func(name, about string, matches ...match) benchCase {
 		return benchCase{name: name, about: about, rounds: 1, matches: matches}
 	}

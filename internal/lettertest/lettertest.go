@@ -25,8 +25,10 @@ import (
 
 // The actors that [Authorize] knows.
 const (
-	// Alice looks after tn-a, and Bob after tn-b.
-	Alice, Bob = "alice", "bob"
+	// Alice looks after tn-a.
+	Alice = "alice"
+	// Bob looks after tn-b.
+	Bob = "bob"
 	// Reader may only read, and only tn-a.
 	Reader = "reader"
 	// Operator may do everything.

@@ -43,7 +43,7 @@ func main() {
 	flag.BoolVar(&o.json, "json", false, "print one JSON object for each comparison")
 	flag.BoolVar(&o.alone, "alone", false, "run only Waybill's side, and print no ratios")
 	flag.StringVar(&o.cpuProfile, "cpuprofile", "", "write a CPU profile of the timed part of Waybill's runs to this `file`")
-	flag.BoolVar(&o.verbose, "v", false, "report each run, and the libraries' logs, on standard error")
+	flag.BoolVar(&o.verbose, "v", false, "report each run on standard error")
 	flag.BoolVar(&o.list, "list", false, "describe the cases and each side's settings, and run nothing")
 	flag.BoolVar(&o.markdown, "markdown", false, "turn -json output on standard input into Markdown tables")
 	flag.StringVar(&o.chart, "chart", "", "turn -json output on standard input into a chart in this SVG `file`")
@@ -78,9 +78,8 @@ func run(ctx context.Context, o options, args []string) (err error) {
 	progress := io.Discard
 	if o.verbose {
 		progress = os.Stderr
-	} else {
-		slog.SetDefault(slog.New(slog.DiscardHandler))
 	}
+	slog.SetLogLoggerLevel(slog.LevelError) // cases that fail events on purpose would time their own warnings
 	lab, err := openLab(ctx)
 	if err != nil {
 		return err

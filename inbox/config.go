@@ -158,9 +158,9 @@ func (c Config) validate() error {
 		return errors.New(`inbox: Config.DefaultTenant must be at most 255 bytes with no control characters, and not "*"`)
 	case c.Isolation != pgx.ReadCommitted && c.Isolation != pgx.RepeatableRead && c.Isolation != pgx.Serializable:
 		return errors.New("inbox: Config.Isolation must be pgx.ReadCommitted, pgx.RepeatableRead or pgx.Serializable")
-	case c.Retention.Receipts <= c.Retention.ReplayWindow:
-		return fmt.Errorf("inbox: Config.Retention.Receipts (%s) must be longer than Retention.ReplayWindow (%s), or a replayed event would outlive its receipt",
-			c.Retention.Receipts, c.Retention.ReplayWindow)
+	}
+	if err := retention.Check(c.Retention.ReplayWindow, c.Retention.Receipts); err != nil {
+		return fmt.Errorf("inbox: Config.Retention: %w", err)
 	}
 	return nil
 }

@@ -67,3 +67,13 @@ func prune(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer s
 	pruned.Letters, err = parked.Expire(ctx, pool, s, consumer, keep.ClosedLetters)
 	return pruned, err
 }
+
+func countPrunable(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string, keep Retention) (pruned Pruned, err error) {
+	err = pool.QueryRow(ctx, s.SQL(`
+		SELECT (SELECT count(*) FROM `+oldReceipts+`), (SELECT count(*) FROM `+oldPositions+`)`),
+		consumer, keep.Receipts).Scan(&pruned.Receipts, &pruned.Positions)
+	if err == nil {
+		err = pool.QueryRow(ctx, s.SQL(`SELECT count(*) FROM `+parked.ExpiredRows), consumer, keep.ClosedLetters).Scan(&pruned.Letters)
+	}
+	return pruned, err
+}

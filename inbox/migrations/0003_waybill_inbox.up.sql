@@ -59,7 +59,7 @@ CREATE INDEX receipts_age ON waybill.receipts (consumer, applied_at) WHERE appen
 
 -- Claims a receipt for each event, then reads what else is known of them, in
 -- their order. The caller holds the streams' positions. It returns no rows in
--- the usual case: all claimed, and nothing parked, paused, erased or expired.
+-- the usual case: all claimed and new, and nothing parked, paused, erased or expired.
 CREATE FUNCTION waybill.claim_events(
   me text, letters uuid[], lines uuid[], sequences int8[], ids text[], sources text[],
   tenants text[], aggregates text[], digests bytea[], appended timestamptz[], results text[]
@@ -89,6 +89,8 @@ BEGIN
     UNION ALL SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id = '*' OR tenant_id = ANY (tenants))
     UNION ALL SELECT FROM waybill.erasures WHERE tenant_id = ANY (tenants) AND erased_at >= ANY (array_replace(appended, NULL, '-infinity'))
     UNION ALL SELECT FROM waybill.consumers WHERE name = me AND pruned_through >= ANY (appended)
+    UNION ALL SELECT FROM unnest(lines, sequences) AS e(line, sequence)
+      WHERE e.sequence > 0 AND e.sequence <= (SELECT previous_sequence FROM waybill.positions WHERE line = e.line)
   ) THEN
     RETURN;
   END IF;

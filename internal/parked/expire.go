@@ -11,6 +11,11 @@ import (
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
+// ExpiredRows is the FROM clause of what [Expire] touches, for owner $1 and window $2.
+const ExpiredRows = `waybill.parked
+	WHERE owner = $1::text AND closed_at < now() - $2::interval
+		AND (message IS NOT NULL OR (state = 'resolved' AND NOT repaired))`
+
 // Expire removes the content of an owner's rows that closed more than keep ago,
 // and returns how many it touched. A resolved row goes altogether. A waived or
 // repaired one stays as a summary, which is what recognises a redelivery.
@@ -18,9 +23,7 @@ func Expire(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, owner str
 	return pg.InBatches(ctx, pool, s.SQL(`
 		WITH old AS (
 			SELECT id, state = 'resolved' AND NOT repaired AS forgettable
-			FROM waybill.parked
-			WHERE owner = $1::text AND closed_at < now() - $2::interval
-				AND (message IS NOT NULL OR (state = 'resolved' AND NOT repaired))
+			FROM `+ExpiredRows+`
 			ORDER BY closed_at LIMIT 1000
 			FOR UPDATE SKIP LOCKED
 		), deleted AS (

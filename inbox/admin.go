@@ -1,0 +1,228 @@
+package inbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/schema"
+)
+
+var (
+	// ErrNotMigrated means that the tables are missing, or do not fit this build.
+	ErrNotMigrated = schema.ErrMismatch
+	// ErrNoConsumer means that no consumer of that name has run on this database.
+	ErrNoConsumer = errors.New("no such consumer")
+)
+
+// Admin is the operator's view of an inbox. It needs no running consumer.
+//
+// Every call is authorized for an actor and a tenant, or fails with
+// [deadletter.ErrDenied], and sees only that tenant. [deadletter.AllTenants],
+// or an empty tenant, asks for all of them. Decisions are audited.
+type Admin struct {
+	gate *audit.Gate[deadletter.Action]
+}
+
+type auditEntry = audit.Entry[deadletter.Action]
+
+// NewAdmin returns an admin. Without an authorizer it denies everything.
+func NewAdmin(pool *pgxpool.Pool, config deadletter.Config) (*Admin, error) {
+	gate, err := audit.NewGate(pool, config.Schema, config.Authorizer)
+	if err != nil {
+		return nil, fmt.Errorf("inbox: %w", err)
+	}
+	return &Admin{gate: gate}, nil
+}
+
+func (a *Admin) sql(statement string) string { return a.gate.Schema.SQL(statement) }
+
+// explain turns the error of a missing table into one that names the cure.
+func (a *Admin) explain(ctx context.Context, err error) error {
+	if pg.Code(err) != "" {
+		if mismatch := a.gate.Schema.Check(ctx, a.gate.Pool, tables...); errors.Is(mismatch, ErrNotMigrated) {
+			return mismatch
+		}
+	}
+	return err
+}
+
+// decide carries out a decision about one consumer.
+func (a *Admin) decide(ctx context.Context, consumer string, entry auditEntry, act func(pgx.Tx) error) error {
+	return a.explain(ctx, a.gate.Decide(ctx, entry, func(tx pgx.Tx) error {
+		var exists bool
+		err := tx.QueryRow(ctx, a.sql(`SELECT EXISTS (SELECT FROM waybill.consumers WHERE name = $1::text)`), consumer).Scan(&exists)
+		if err == nil && !exists {
+			return fmt.Errorf("%w: %q", ErrNoConsumer, consumer)
+		}
+		if err != nil {
+			return err
+		}
+		return act(tx)
+	}))
+}
+
+func entryFor(decision deadletter.Decision, action deadletter.Action, tenant, subject string) auditEntry {
+	return auditEntry{Actor: decision.Actor, Reason: decision.Reason, Action: action, Tenant: cmp.Or(tenant, deadletter.AllTenants), Subject: subject}
+}
+
+// Pause stops a consumer's handlers for one tenant, whose events are then
+// parked, or for all, whose events then stay with the broker. Handlers that
+// are already running finish.
+func (a *Admin) Pause(ctx context.Context, decision deadletter.Decision, consumer, tenant string) error {
+	entry := entryFor(decision, deadletter.ActionPause, tenant, "consumer "+consumer)
+	return a.decide(ctx, consumer, entry, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, a.sql(`
+			INSERT INTO waybill.pauses (consumer, tenant_id) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING`), consumer, entry.Tenant)
+		return err
+	})
+}
+
+// Resume ends the [Admin.Pause] with the same arguments. A tenant that was
+// paused by name stays paused when the whole consumer is resumed.
+func (a *Admin) Resume(ctx context.Context, decision deadletter.Decision, consumer, tenant string) error {
+	entry := entryFor(decision, deadletter.ActionResume, tenant, "consumer "+consumer)
+	return a.decide(ctx, consumer, entry, func(tx pgx.Tx) error {
+		// The delete waits for all who saw the pause, so the update finds what they parked.
+		batch := &pgx.Batch{}
+		batch.Queue(a.sql(`DELETE FROM waybill.pauses WHERE consumer = $1::text AND tenant_id = $2::text`), consumer, entry.Tenant)
+		batch.Queue(a.sql(`
+			UPDATE waybill.parked SET due_at = now()
+			WHERE owner = $1::text AND state = 'waiting' AND cause = 'PAUSED' AND $2::text IN ('*', tenant_id)`), consumer, entry.Tenant)
+		return tx.SendBatch(ctx, batch).Close()
+	})
+}
+
+// Move sets a stream's position, so that the next event to apply is to+1. It
+// needs a reason.
+//
+// Move forward past events that are gone for good; parked ones must be waived
+// instead. Move back after a producer was restored to an earlier point: the
+// forks above the new position are then applied in order.
+func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer string, stream envelope.Stream, to int64) error {
+	if err := cmp.Or(audit.NeedReason(deadletter.ActionMove, decision.Reason), checkStream(stream)); err != nil {
+		return err
+	}
+	if to < 0 || to >= 1<<62 {
+		return fmt.Errorf("cannot move to position %d: it must be 0 or an event's sequence", to)
+	}
+	line := parked.Line(consumer, stream)
+	entry := entryFor(decision, deadletter.ActionMove, stream.Tenant, fmt.Sprintf("consumer %s, stream %s, to %d", consumer, stream, to))
+	return a.decide(ctx, consumer, entry, func(tx pgx.Tx) error {
+		batch := &pgx.Batch{}
+		var from int64
+		batch.Queue(a.sql(`
+			INSERT INTO waybill.positions AS p (line, last_sequence, consumer, source, topic, tenant_id, aggregate_id)
+			VALUES ($1::uuid, $2::int8, $3::text, $4::text, $5::text, $6::text, $7::text)
+			ON CONFLICT (line) DO UPDATE
+			SET previous_sequence = p.last_sequence, last_sequence = excluded.last_sequence,
+				closed_at = CASE WHEN excluded.last_sequence >= p.last_sequence THEN p.closed_at END
+			RETURNING previous_sequence`),
+			parked.UUID(line), to, consumer, stream.Source, stream.Topic, stream.Tenant, stream.Aggregate,
+		).QueryRow(func(row pgx.Row) error { return row.Scan(&from) })
+		batch.Queue(a.sql(`
+			SELECT coalesce(min(turn), 0) FROM waybill.parked
+			WHERE line = $1::uuid AND state <> 'waived' AND cause <> 'SEQUENCE_FORK' AND turn <= $2::int8`), parked.UUID(line), to,
+		).QueryRow(func(row pgx.Row) error {
+			var skipped int64
+			if err := row.Scan(&skipped); err != nil || skipped <= from {
+				return err
+			}
+			return fmt.Errorf("event %d of %s is parked, not gone: move to %d, or waive it", skipped, stream, skipped-1)
+		})
+		batch.Queue(a.sql(`
+			UPDATE waybill.parked SET due_at = now() WHERE line = $1::uuid AND cause = 'SEQUENCE_FORK' AND turn > $2::int8`), parked.UUID(line), to)
+		queueWake(batch, a.gate.Schema, line, to)
+		return tx.SendBatch(ctx, batch).Close()
+	})
+}
+
+func checkStream(s envelope.Stream) error {
+	return cmp.Or(envelope.CheckIdentifier("source", s.Source), envelope.CheckIdentifier("topic", s.Topic),
+		envelope.CheckIdentifier("tenantId", s.Tenant), envelope.CheckIdentifier("aggregateId", s.Aggregate))
+}
+
+// Drop removes all that a retired consumer left: its positions, receipts and
+// letters, open ones too. The audit trail stays. It needs a reason and
+// authority over all tenants, and refuses a consumer that is running. If it is
+// cut short, call it again.
+func (a *Admin) Drop(ctx context.Context, decision deadletter.Decision, consumer string) error {
+	if err := audit.NeedReason(deadletter.ActionDrop, decision.Reason); err != nil {
+		return err
+	}
+	err := a.decide(ctx, consumer, entryFor(decision, deadletter.ActionDrop, "", "consumer "+consumer), func(tx pgx.Tx) error {
+		var running bool
+		err := tx.QueryRow(ctx, a.sql(`
+			SELECT EXISTS (SELECT FROM waybill.replicas WHERE consumer = $1::text AND seen_at > now() - $2::interval)`),
+			consumer, pg.Timeout).Scan(&running)
+		if running {
+			return fmt.Errorf("consumer %q is running: stop all its replicas first", consumer)
+		}
+		return err
+	})
+	// The consumer's own row goes last, so that an unfinished drop can be repeated.
+	for _, rows := range [][2]string{
+		{"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"},
+		{"pauses", "consumer"}, {"replicas", "consumer"}, {"consumers", "name"},
+	} {
+		if err == nil {
+			err = a.deleteAll(ctx, "waybill."+rows[0], rows[1], consumer)
+		}
+	}
+	return err
+}
+
+// deleteAll goes through a table a range of pages at a time, which is one pass
+// in short transactions, with no index needed.
+func (a *Admin) deleteAll(ctx context.Context, table, column, value string) error {
+	const pagesAtOnce = 256
+	var pages int64
+	err := a.gate.Pool.QueryRow(ctx, a.sql(`SELECT pg_relation_size('`+table+`') / current_setting('block_size')::int8`)).Scan(&pages)
+	for page := int64(0); page < pages && err == nil; page += pagesAtOnce {
+		batch := &pgx.Batch{}
+		batch.Queue(a.sql(`DELETE FROM `+table+` WHERE ctid >= $1::text::tid AND ctid < $2::text::tid AND `+column+` || '' = $3::text`),
+			fmt.Sprintf("(%d,0)", page), fmt.Sprintf("(%d,0)", page+pagesAtOnce), value)
+		err = pg.Send(ctx, a.gate.Pool, batch)
+	}
+	return err
+}
+
+// Prune does now what running consumers do by themselves, for every consumer
+// on the database, by the windows that each last ran with. With dryRun it only
+// counts. It needs authority over all tenants.
+func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, dryRun bool) (total Pruned, err error) {
+	entry := entryFor(decision, deadletter.ActionPrune, "", "inbox")
+	if err := a.gate.Authorize(ctx, entry); err != nil {
+		return total, err
+	}
+	type windows struct {
+		consumer string
+		Retention
+	}
+	consumers, err := pg.Collect(ctx, a.gate.Pool, func(row pgx.CollectableRow) (w windows, err error) {
+		err = row.Scan(&w.consumer, &w.Receipts, &w.ClosedLetters)
+		return w, err
+	}, a.sql(`SELECT name, keep_receipts, keep_closed_letters FROM waybill.consumers ORDER BY name`))
+	step := countPrunable
+	if !dryRun && err == nil {
+		step, err = prune, a.gate.Record(ctx, a.gate.Pool, entry, audit.Done)
+	}
+	for _, c := range consumers {
+		if err != nil {
+			break
+		}
+		var pruned Pruned
+		pruned, err = step(ctx, a.gate.Pool, a.gate.Schema, c.consumer, c.Retention)
+		total = Pruned{total.Receipts + pruned.Receipts, total.Positions + pruned.Positions, total.Letters + pruned.Letters}
+	}
+	return total, a.explain(ctx, err)
+}

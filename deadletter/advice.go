@@ -13,7 +13,7 @@ var guide = map[Cause]guidance{
 	IDConflict: {"An event with this ID was already applied, with other content.",
 		"Find out why the producer reused the ID. Have it send the new fact as a new event, then waive this one."},
 	SequenceFork: {"Another event already took this number in its stream.",
-		"Look for a restored database or a second producer. Reconcile the aggregate, then waive this one."},
+		"Look for a restored producer or a second one. Reconcile the aggregate, then move the position back to apply this one, or waive it."},
 	SequenceGap: {"An earlier event of the stream has not arrived.",
 		"Check the producer's relay, or republish the missing event: the rest then follows. If it is gone for good, move the position."},
 	Expired: {"It is older than the receipts, so it may have been applied before.",

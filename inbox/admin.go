@@ -121,10 +121,11 @@ func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer
 		batch := &pgx.Batch{}
 		var from int64
 		batch.Queue(a.sql(`
-			INSERT INTO waybill.positions AS p (line, last_sequence, consumer, source, topic, tenant_id, aggregate_id)
-			VALUES ($1::uuid, $2::int8, $3::text, $4::text, $5::text, $6::text, $7::text)
+			INSERT INTO waybill.positions AS p (line, last_sequence, consumer, source, topic, tenant_id, aggregate_id, moved_at)
+			VALUES ($1::uuid, $2::int8, $3::text, $4::text, $5::text, $6::text, $7::text, now())
 			ON CONFLICT (line) DO UPDATE
 			SET previous_sequence = p.last_sequence, last_sequence = excluded.last_sequence,
+				moved_at = CASE WHEN excluded.last_sequence > p.last_sequence THEN now() ELSE p.moved_at END,
 				closed_at = CASE WHEN excluded.last_sequence >= p.last_sequence THEN p.closed_at END
 			RETURNING previous_sequence`),
 			parked.UUID(line), to, consumer, stream.Source, stream.Topic, stream.Tenant, stream.Aggregate,

@@ -40,6 +40,8 @@ type facts struct {
 	receiptWaived bool
 	// numberTaken means that another receipt has the event's number.
 	numberTaken bool
+	// postdates means that the event was appended after the position had passed its number.
+	postdates bool
 
 	// The parked row with the event's letter ID. Its revision is 0 if there is none.
 	letterRevision int64
@@ -79,6 +81,9 @@ func classify(d *delivery, f *facts, s *stream, newestWins bool) verdict {
 	inOrder := sequence != 0 && !newestWins
 	// A marker and an erased event have nothing to apply, but they take their turn.
 	empty := d.isMarker() || f.erased
+	// With no receipt for a number, only time shows that a restored producer has
+	// used it again. An occurred-at would not do: it need not rise along a stream.
+	reused := f.numberTaken || f.postdates && !d.event.AppendedAt.IsZero()
 
 	switch {
 	case f.letterRevision != d.revision():
@@ -96,9 +101,9 @@ func classify(d *delivery, f *facts, s *stream, newestWins bool) verdict {
 		return verdict{result: Duplicate}
 	case !empty && !f.claimed:
 		return park(Quarantined, deadletter.IDConflict)
-	case passed && newestWins && !f.numberTaken:
+	case passed && newestWins && !reused:
 		return verdict{result: Superseded}
-	case passed && (f.numberTaken || d.wasParkedFor(deadletter.SequenceFork) || s.tookInGroup(sequence)):
+	case passed && (reused || d.wasParkedFor(deadletter.SequenceFork) || s.tookInGroup(sequence)):
 		return park(Quarantined, deadletter.SequenceFork)
 	case passed:
 		return verdict{result: Duplicate} // its receipt was pruned

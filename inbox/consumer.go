@@ -163,6 +163,7 @@ func (c *Consumer) enroll(ctx context.Context) error {
 		return err
 	}
 	batch := &pgx.Batch{}
+	batch.Queue(c.schema.SQL(healAudit))
 	batch.Queue(c.schema.SQL(`
 		INSERT INTO waybill.consumers (name, topics, keep_receipts, keep_closed_letters)
 		VALUES ($1::text, $2::text[], $3::interval, $4::interval)

@@ -135,7 +135,7 @@ func (g *group) queueClaims(batch *pgx.Batch) {
 	).Query(func(rows pgx.Rows) error {
 		for i := 0; rows.Next(); i++ {
 			f := &g.steps[i].facts
-			if err := rows.Scan(&f.claimed, &f.receiptDigest, &f.receiptWaived, &f.numberTaken,
+			if err := rows.Scan(&f.claimed, &f.receiptDigest, &f.receiptWaived, &f.numberTaken, &f.postdates,
 				&f.letterRevision, (*string)(&f.letterState), (*string)(&f.letterCause), &f.letterBlocks,
 				&f.firstParked, &f.hasLine, &f.hasRival, &f.paused, &f.erased, &f.expired); err != nil {
 				return err

@@ -4,9 +4,11 @@ import (
 	"context"
 	"embed"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -18,6 +20,9 @@ var migrations embed.FS
 
 var tables = []schema.Component{parked.Tables, {Name: "inbox", Files: migrations}}
 
+// healAudit mends what a move by logical replication leaves behind.
+const healAudit = `SELECT waybill.heal_audit()`
+
 // Migrate creates or upgrades the inbox's tables. Every replica may call it at
 // its start. It needs no rights to change the schema when nothing is missing.
 func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
@@ -25,7 +30,12 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
 	if err != nil {
 		return err
 	}
-	return s.Migrate(ctx, pool, tables...)
+	if err := s.Migrate(ctx, pool, tables...); err != nil {
+		return err
+	}
+	batch := &pgx.Batch{}
+	batch.Queue(s.SQL(healAudit))
+	return pg.Send(ctx, pool, batch)
 }
 
 // Migrations returns what [Migrate] runs, as SQL by file name, for goose,

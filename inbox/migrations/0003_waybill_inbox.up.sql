@@ -33,6 +33,7 @@ CREATE TABLE waybill.positions (
   -- pruned_through when this row was made: an earlier row for the stream may have been pruned too.
   unknown_through   timestamptz,
   closed_at         timestamptz,
+  moved_at          timestamptz, -- when an operator last moved it forward
   consumer          text COLLATE "C" NOT NULL,
   source            text COLLATE "C" NOT NULL,
   topic             text COLLATE "C" NOT NULL,
@@ -64,10 +65,11 @@ CREATE FUNCTION waybill.claim_events(
   me text, letters uuid[], lines uuid[], sequences int8[], ids text[], sources text[],
   tenants text[], aggregates text[], digests bytea[], appended timestamptz[], results text[]
 ) RETURNS TABLE (
-  claimed bool, receipt_digest bytea, receipt_waived bool, number_taken bool,
+  claimed bool, receipt_digest bytea, receipt_waived bool, number_taken bool, postdates bool,
   letter_revision int8, letter_state text, letter_cause text, letter_blocks bool,
   first_parked int8, has_line bool, has_rival bool, paused bool, erased bool, expired bool
-) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $waybill$
+) LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $waybill$
 DECLARE
   claims bytea[];
 BEGIN
@@ -101,6 +103,14 @@ BEGIN
       SELECT true FROM waybill.receipts r
       WHERE r.line = e.line AND r.sequence = e.sequence AND r.sequence > 0
         AND r.digest NOT IN (SELECT unnest(claims)) LIMIT 1) IS TRUE,
+    -- Appended after the position had passed its number? The second allows for a clock that was set back.
+    e.sequence > 0 AND mine.claimed AND (
+      SELECT e.appended_at > greatest(c.pruned_through, interval '1 second' + coalesce((
+        SELECT r.appended_at FROM waybill.receipts r
+        WHERE r.line = e.line AND r.sequence > e.sequence AND r.sequence > 0 AND r.digest NOT IN (SELECT unnest(claims))
+        ORDER BY r.sequence LIMIT 1), p.moved_at))
+      FROM waybill.positions p, waybill.consumers c
+      WHERE p.line = e.line AND e.sequence <= p.previous_sequence AND c.name = me) IS TRUE,
     coalesce(letter.revision, 0), coalesce(letter.state, ''), coalesce(letter.cause, ''), letter.blocks IS TRUE,
     -- The group's own rows are left out: the caller knows what becomes of them.
     coalesce((

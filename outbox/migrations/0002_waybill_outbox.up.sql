@@ -151,6 +151,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET lock_timeout 
 DECLARE
   used int8 := greatest((SELECT max(position) FROM waybill.events), waybill.frontier() - 1);
 BEGIN
+  PERFORM waybill.heal_audit();
   IF used < (SELECT last_value + is_called::int FROM waybill.events_position_seq) THEN
     RETURN false;
   END IF;
@@ -160,10 +161,11 @@ BEGIN
   RETURN true;
 END $waybill$;
 
--- The start time alone would survive a crash of a backend.
+-- The start time alone would survive a crash of a backend, and the token a restore in place.
 CREATE FUNCTION waybill.server() RETURNS text LANGUAGE plpgsql STABLE AS $waybill$
 BEGIN
-  RETURN concat(extract(epoch FROM pg_postmaster_start_time()), '/', (SELECT token FROM waybill.boot));
+  RETURN concat(extract(epoch FROM pg_postmaster_start_time()), '/', (SELECT token FROM waybill.boot),
+    '/', pg_relation_filenode('waybill.boot'));
 END $waybill$;
 
 CREATE FUNCTION waybill.require_server(expected text) RETURNS void LANGUAGE plpgsql STABLE AS $waybill$

@@ -94,6 +94,17 @@ CREATE TABLE waybill.audit (
 CREATE INDEX audit_letter ON waybill.audit (letter_id, id) WHERE letter_id IS NOT NULL;
 CREATE INDEX audit_tenant ON waybill.audit (tenant_id, id);
 
+-- Logical replication copies rows but not sequences, and every decision would then
+-- meet an ID in use. It runs as its owner, so that no role needs rights on the sequence.
+CREATE FUNCTION waybill.heal_audit() RETURNS void LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET lock_timeout = '1s' AS $waybill$
+BEGIN
+  IF (SELECT max(id) FROM waybill.audit) >= (SELECT last_value + is_called::int FROM waybill.audit_id_seq) THEN
+    LOCK TABLE waybill.audit IN EXCLUSIVE MODE;
+    PERFORM setval('waybill.audit_id_seq', (SELECT max(id) FROM waybill.audit));
+  END IF;
+END $waybill$;
+
 -- Whose events up to when must not be stored or applied again.
 CREATE TABLE waybill.erasures (
   tenant_id    text COLLATE "C" NOT NULL,

@@ -109,6 +109,18 @@ linters:
             - github.com/parcelflow/waybill/internal
           deny:
             - {pkg: github.com/parcelflow/waybill/, desc: console may import only the packages listed for it in .golangci.yml}
+        waybilltest:
+          list-mode: lax
+          files: ["${base-path}/waybilltest/**", "!$test"]
+          allow:
+            - github.com/parcelflow/waybill/bus$
+            - github.com/parcelflow/waybill/envelope
+            - github.com/parcelflow/waybill/outbox
+            - github.com/parcelflow/waybill/inbox
+            - github.com/parcelflow/waybill/internal/schema
+          deny:
+            - {pkg: github.com/parcelflow/waybill/, desc: waybilltest may import only the packages listed for it in .golangci.yml}
+            - {pkg: github.com/stretchr/testify, desc: users choose their own assertions}
         adapters:
           list-mode: lax
           files: ["${base-path}/adapters/**", "!$test"]

@@ -1,0 +1,139 @@
+package waybilltest
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/schema"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+// Source is the source of the events that [Event] makes.
+const Source = "waybilltest"
+
+// Querier is a pool, a connection or a transaction.
+type Querier interface {
+	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
+}
+
+// Appended returns the events of one definition and key that db can see, oldest
+// first, published or not. Erased ones are left out.
+func Appended[T any](t testing.TB, db Querier, schemaName string, definition envelope.Definition[T], key envelope.Key) []envelope.DomainEvent[T] {
+	t.Helper()
+	s, err := schema.New(schemaName)
+	check(t, err)
+	rows, err := db.Query(t.Context(), s.SQL(`
+		SELECT event_id, source, coalesce(sequence, 0), closes_stream, occurred_at, appended_at, trace_id, trace_parent,
+			trace_state, correlation_id, causation_id, nullif(metadata, '')::json, content_type, data
+		FROM waybill.events
+		WHERE topic = $1::text AND event_type = $2::text AND event_version = $3::int4
+			AND tenant_id = $4::text AND aggregate_id = $5::text AND NOT erased
+		ORDER BY position`), definition.Topic(), definition.Type(), definition.Version(), key.Tenant, key.Aggregate)
+	check(t, err)
+	events, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (envelope.DomainEvent[T], error) {
+		e := envelope.Event{Header: envelope.Header{
+			Topic: definition.Topic(), EventType: definition.Type(), EventVersion: definition.Version(),
+			TenantID: key.Tenant, AggregateID: key.Aggregate,
+		}}
+		err := row.Scan(&e.EventID, &e.Source, &e.AggregateSequence, &e.ClosesStream, &e.OccurredAt, &e.AppendedAt, &e.TraceID,
+			&e.TraceParent, &e.TraceState, &e.CorrelationID, &e.CausationID, &e.Metadata, &e.ContentType, &e.Data)
+		if err != nil {
+			return envelope.DomainEvent[T]{}, err
+		}
+		e.OccurredAt, e.AppendedAt = e.OccurredAt.UTC(), e.AppendedAt.UTC()
+		return definition.Decode(e)
+	})
+	check(t, err)
+	return events
+}
+
+// RequireAppended returns the one event that [Appended] finds, and stops the
+// test if there are none or several.
+func RequireAppended[T any](t testing.TB, db Querier, schemaName string, definition envelope.Definition[T], key envelope.Key) envelope.DomainEvent[T] {
+	t.Helper()
+	events := Appended(t, db, schemaName, definition, key)
+	if len(events) != 1 {
+		t.Fatalf("waybilltest: want one %s v%d for tenant %q and aggregate %q, found %d",
+			definition.Type(), definition.Version(), key.Tenant, key.Aggregate, len(events))
+	}
+	return events[0]
+}
+
+// Event returns a draft as a producer would have stored it, with the given
+// number in its stream, or unsequenced for 0.
+func Event(t testing.TB, sequence int64, draft envelope.Draft) envelope.Event {
+	t.Helper()
+	event, err := draft.Seal(t.Context(), Source, "")
+	check(t, err)
+	event.AggregateSequence, event.AppendedAt = sequence, time.Now().UTC().Truncate(time.Microsecond)
+	check(t, event.Validate(envelope.DefaultMaxBytes))
+	return event
+}
+
+// Deliver gives events to a consumer one after another, and returns what became
+// of each at that moment. Name an event twice for a redelivery. The events go as
+// CloudEvents: for a consumer with another codec, call [inbox.Consumer.Apply].
+func Deliver(t testing.TB, consumer *inbox.Consumer, events ...envelope.Event) []inbox.Result {
+	t.Helper()
+	var results []inbox.Result
+	for _, event := range events {
+		message, err := envelope.CloudEvents{}.Encode(event)
+		check(t, err)
+		outcomes, err := consumer.Apply(t.Context(), message)
+		check(t, err)
+		if outcomes[0].Err != nil {
+			t.Logf("waybilltest: %s %d is %s: %v", event.Stream(), event.AggregateSequence, outcomes[0].Result, outcomes[0].Err)
+		}
+		results = append(results, outcomes[0].Result)
+	}
+	return results
+}
+
+// Drain publishes what is committed in an outbox once, as CloudEvents, lets the
+// consumers apply it, and returns the messages. What their handlers append
+// stays for the next call. A topic that none of them handles is no error.
+func Drain(t testing.TB, pool *pgxpool.Pool, schemaName string, consumers ...*inbox.Consumer) []bus.Message {
+	t.Helper()
+	var published recorder
+	relay, err := outbox.NewRelay(pool, &published, outbox.RelayConfig{Schema: schemaName})
+	check(t, err)
+	check(t, relay.Drain(t.Context()))
+	for _, consumer := range consumers {
+		for _, result := range inbox.NewDirect(consumer).Publish(t.Context(), published.messages) {
+			if errors.Is(result.Err, bus.ErrBrokerDown) {
+				check(t, result.Err)
+			}
+		}
+		check(t, consumer.Drain(t.Context()))
+	}
+	return published.messages
+}
+
+// recorder is a broker that accepts everything.
+type recorder struct {
+	mu       sync.Mutex
+	messages []bus.Message
+}
+
+func (r *recorder) Publish(_ context.Context, messages []bus.Message) []bus.Result {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.messages = append(r.messages, messages...)
+	return make([]bus.Result, len(messages))
+}
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("waybilltest: %v", err)
+	}
+}

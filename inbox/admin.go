@@ -97,7 +97,8 @@ func (a *Admin) Resume(ctx context.Context, decision deadletter.Decision, consum
 		batch.Queue(a.sql(`DELETE FROM waybill.pauses WHERE consumer = $1::text AND tenant_id = $2::text`), consumer, entry.Tenant)
 		batch.Queue(a.sql(`
 			UPDATE waybill.parked SET due_at = now()
-			WHERE owner = $1::text AND state = 'waiting' AND cause = 'PAUSED' AND $2::text IN ('*', tenant_id)`), consumer, entry.Tenant)
+			WHERE owner = $1::text AND state = 'waiting' AND cause = 'PAUSED' AND $2::text IN ('*', tenant_id)
+				AND parked_at > '-infinity' /* for the operators' index */`), consumer, entry.Tenant)
 		return tx.SendBatch(ctx, batch).Close()
 	})
 }

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/parcelflow/waybill/internal/pg"
 )
 
@@ -73,4 +75,11 @@ func isDatabaseDown(err error) bool {
 	code := pg.Code(err)
 	return strings.HasPrefix(code, "08") && code != "08P01" || strings.HasPrefix(code, "53") ||
 		strings.HasPrefix(code, "57P") || pg.IsReadOnly(err)
+}
+
+// closesConnection is a handler's own fault that pgx answers by closing the
+// connection: a timeout, or an argument in a batch that it cannot encode.
+func closesConnection(err error) bool {
+	preprocessing, ok := errors.AsType[pgx.ErrPreprocessingBatch](err)
+	return errors.Is(err, errTimeout) || ok && strings.HasPrefix(preprocessing.Error(), "error preprocessing batch (build)")
 }

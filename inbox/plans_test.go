@@ -1,0 +1,65 @@
+package inbox_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/pgtest"
+)
+
+func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
+	w := newWorld(t)
+	pool := pgtest.Pool(t, poolOf(1))
+	tables := []string{"parked", "receipts", "positions", "erasures"}
+	for _, table := range tables {
+		w.exec(`ALTER TABLE $.` + table + ` SET (autovacuum_enabled = off); ANALYZE $.` + table)
+	}
+	c := w.consumerOn(pool, inbox.Config{Retry: never}, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
+		if e.AggregateID == "o1" && e.AggregateSequence == 2 {
+			return inbox.Reject(errBoom)
+		}
+		return nil
+	})
+	exercise := func(round int) {
+		tenant := fmt.Sprint("tn-", round)
+		messages := grid(tenant, 3, 3)
+		w.apply(c, slices.Concat(messages[3:], grid(tenant, 1, 1))...)
+		w.apply(c, messages...)
+		w.apply(c, msg(tenant+"/fast#1"))
+		w.drain(c)
+	}
+	for round := range 8 { // the server settles on a generic plan after five runs
+		exercise(round)
+	}
+
+	const rows = 20_000
+	w.exec(fmt.Sprintf(`
+		INSERT INTO $.positions (line, last_sequence, consumer, source, topic, tenant_id, aggregate_id)
+		SELECT gen_random_uuid(), 1, 'fulfillment', 's', 't', 'filler', n FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.receipts (line, sequence, appended_at, event_id, consumer, tenant_id, source, digest, result)
+		SELECT gen_random_uuid(), 1, now(), n, 'fulfillment', 'filler', 's', '', 'applied' FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.erasures SELECT 'filler', n, now() FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.parked (id, owner, state, cause, due_at, line, turn, source, topic, tenant_id, aggregate_id, sequence, closes_stream,
+			event_id, event_type, event_version, trace_id, digest, expected_sequence, attempts, deferrals, crashes, history)
+		SELECT gen_random_uuid(), 'fulfillment', 'quarantined', 'UNHANDLED_TYPE', now() + interval '1 day', gen_random_uuid(), 1,
+			's', 't', 'filler', n, 1, false, n, 'Unknown', 1, '', '', 1, 0, 0, 0, '[]' FROM generate_series(1, %[1]d) n`, rows))
+
+	exercise(100)
+	// A backend reports its counts when it ends, at the latest.
+	before := w.count(`$.effects`)
+	require.Equal(t, 9*9, before)
+	pool.Close()
+	const inSchema = ` WHERE schemaname = $1::text AND relname = ANY ($2::text[])`
+	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'effects' AND n_tup_ins >= $2::int`, w.schema, before)
+	assert.Empty(t, w.texts(`
+		SELECT relname || ' ' || seq_tup_read FROM pg_stat_user_tables`+inSchema+` AND seq_tup_read >= $3::int
+		UNION ALL SELECT indexrelname || ' ' || idx_tup_read FROM pg_stat_user_indexes`+inSchema+` AND idx_tup_read >= $3::int`,
+		w.schema, tables, rows))
+}

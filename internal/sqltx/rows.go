@@ -15,7 +15,7 @@ import (
 var binaryFormats = func() pgx.QueryResultFormatsByOID {
 	formats := pgx.QueryResultFormatsByOID{}
 	for _, oid := range []uint32{
-		pgtype.BoolOID, pgtype.ByteaOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.OIDOID,
+		pgtype.BoolOID, pgtype.ByteaOID, pgtype.Int2OID, pgtype.Int4OID, pgtype.Int8OID, pgtype.OIDOID, pgtype.XIDOID, pgtype.CIDOID,
 		pgtype.Float4OID, pgtype.Float8OID, pgtype.DateOID, pgtype.TimestampOID, pgtype.TimestamptzOID,
 	} {
 		formats[oid] = pgx.BinaryFormatCode

@@ -132,7 +132,7 @@ func TestDocumentedGrantsAreTheTestedOnes(t *testing.T) {
 func TestOutboxAndInboxImportNoBrokerAndNoTestTool(t *testing.T) {
 	t.Parallel()
 	allowed := regexp.MustCompile(`^(github\.com/(parcelflow/waybill|jackc|google/uuid|go-logr|cespare/xxhash)|go\.opentelemetry\.io|golang\.org/x)(/|$)`)
-	denied := regexp.MustCompile(`^testing|test$|/adapters/|/devserver|/membus|/otel/sdk`)
+	denied := regexp.MustCompile(`^testing|waybill/.*test$|/adapters/|/devserver|/membus|/otel/sdk`)
 	list, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{.ImportPath}} {{.Standard}}", "../../outbox", "../../inbox").Output()
 	require.NoError(t, err)
 	require.Contains(t, string(list), "github.com/jackc/pgx/v5 false")

@@ -55,11 +55,10 @@ var (
 		on("SELECT UPDATE DELETE", "events"),
 	}, letters...)}
 	InboxOperator = Role{"inbox_operator", append([]Grant{
-		on("SELECT DELETE", "receipts replicas"),
+		on("SELECT DELETE", "replicas"),
 		on("SELECT INSERT DELETE", "pauses"),
-		on("SELECT UPDATE DELETE", "consumers"),
+		on("SELECT UPDATE DELETE", "consumers receipts"), // pruning locks rows
 		on("SELECT INSERT UPDATE DELETE", "positions"),
-		on("UPDATE", "receipts"), // pruning locks rows
 	}, letters...)}
 
 	letters = []Grant{

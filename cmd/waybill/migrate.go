@@ -1,0 +1,130 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/cobra"
+
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+var (
+	bothParts = []string{partOutbox, partInbox}
+	migrators = map[string]struct {
+		apply func(context.Context, *pgxpool.Pool, string) error
+		files func(string) (map[string]string, error)
+	}{
+		partOutbox: {outbox.Migrate, outbox.Migrations},
+		partInbox:  {inbox.Migrate, inbox.Migrations},
+	}
+)
+
+func (a *app) migrateCommand() *cobra.Command {
+	var printSQL bool
+	var dir, role string
+	cmd := command("migrate [outbox] [inbox]", `Create or upgrade the tables, or hand their SQL to another tool
+
+With no argument it upgrades what the database has, and prints or writes both.
+--print, --dir and --grants need no database.`, cobra.OnlyValidArgs, func(ctx context.Context, parts []string) error {
+		if role != "" {
+			return a.printGrants(role)
+		}
+		if !printSQL && dir == "" {
+			return a.migrate(ctx, parts)
+		}
+		files, err := migrationFiles(a.schemaName(0), parts)
+		if err != nil {
+			return err
+		}
+		if dir != "" {
+			return a.writeFiles(dir, files)
+		}
+		return a.report(files, func() {
+			for _, name := range slices.Sorted(maps.Keys(files)) {
+				a.out.block("", "-- "+name+"\n"+files[name])
+			}
+		})
+	})
+	cmd.ValidArgs = bothParts
+	cmd.Flags().BoolVar(&printSQL, "print", false, "print the SQL for an empty database")
+	cmd.Flags().StringVar(&dir, "dir", "", "write the SQL as files for goose, golang-migrate or Atlas to this `directory`")
+	cmd.Flags().StringVar(&role, "grants", "", "print the grants that this `role` needs at run time")
+	cmd.MarkFlagsMutuallyExclusive("print", "dir", "grants")
+	return cmd
+}
+
+func migrationFiles(schemaName string, parts []string) (map[string]string, error) {
+	if len(parts) == 0 {
+		parts = bothParts
+	}
+	all := map[string]string{}
+	for _, part := range parts {
+		files, err := migrators[part].files(schemaName)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(all, files)
+	}
+	return all, nil
+}
+
+// writeFiles leaves a file that exists: another tool may have recorded its checksum.
+func (a *app) writeFiles(dir string, files map[string]string) error {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	var paths []string
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		path := filepath.Join(dir, name)
+		if old, err := os.ReadFile(path); err != nil || strings.ReplaceAll(string(old), "\r\n", "\n") != files[name] {
+			if err := writeNewFile(path, []byte(files[name]), 0o644); err != nil {
+				return fmt.Errorf("%w (a file with other content is never replaced)", err)
+			}
+		}
+		paths = append(paths, path)
+	}
+	return a.report(paths, func() { a.out.block("", strings.Join(paths, "\n")) })
+}
+
+func (a *app) migrate(ctx context.Context, named []string) error {
+	databases, err := a.connect(ctx)
+	if err != nil {
+		return err
+	}
+	migrated := map[string][]string{}
+	for _, db := range databases {
+		parts := slices.DeleteFunc(slices.Clone(bothParts), func(part string) bool { return !db.has(part) })
+		if len(named) > 0 {
+			parts = named
+		}
+		if len(parts) == 0 || db.unreadable != nil {
+			return cmp.Or(db.need(partLetters), db.need(partOutbox))
+		}
+		for _, part := range parts {
+			if err := a.patiently(func() error { return migrators[part].apply(ctx, db.pool, db.schema.Name()) }); err != nil {
+				return fmt.Errorf("database %s: %w", db.name, err)
+			}
+		}
+		migrated[db.name] = parts
+	}
+	return a.report(migrated, func() {
+		for _, db := range databases {
+			for _, part := range bothParts {
+				if slices.Contains(migrated[db.name], part) {
+					a.out.line("%s: the %s in schema %q is up to date.", db.name, part, db.schema.Name())
+				} else if len(named) == 0 {
+					a.out.line("%s: there is no %s; `waybill migrate %[2]s` adds one.", db.name, part)
+				}
+			}
+		}
+	})
+}

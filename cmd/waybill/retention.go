@@ -1,0 +1,117 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+// remove counts first, and removes once that is confirmed.
+func remove[T fmt.Stringer](ctx context.Context, c *change, verb, past string, call func(deadletter.Decision, bool) (T, error)) error {
+	var counts T
+	run := func(decision deadletter.Decision, dryRun bool) error {
+		return c.patiently(func() (err error) {
+			counts, err = call(decision, dryRun)
+			return err
+		})
+	}
+	if err := run(c.preview(), true); err != nil {
+		return err
+	}
+	return c.carryOut(ctx, plan{Would: verb + " " + counts.String(), Counts: counts}, func() error {
+		if err := run(c.decision(), false); err != nil {
+			return fmt.Errorf("%w (part of it may be done: run the command again)", err)
+		}
+		return c.report(counts, func() { c.out.line("%s %s.", past, counts) })
+	})
+}
+
+type erasedIn struct {
+	Database string `json:"database"`
+	deadletter.Erased
+}
+
+type erasures []erasedIn
+
+func (all erasures) String() string {
+	var parts []string
+	for _, e := range all {
+		parts = append(parts, fmt.Sprintf("%s and %s in %s", count(e.Events, "event"), count(e.Letters, "letter"), e.Database))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func (a *app) eraseCommand() *cobra.Command {
+	c := &change{app: a}
+	var erasure deadletter.Erasure
+	cmd := command("erase", "Remove a tenant's or an aggregate's payloads for good\n\nGive every database that its events reached, each with --database.",
+		cobra.NoArgs, func(ctx context.Context, _ []string) error {
+			databases, err := a.all(ctx)
+			if err != nil {
+				return err
+			}
+			whose := strings.TrimSuffix(erasure.Tenant+"/"+erasure.Aggregate, "/")
+			return remove(ctx, c, "erase the payloads of "+whose+" from", "Erased", func(decision deadletter.Decision, dryRun bool) (all erasures, _ error) {
+				erasure.DryRun = dryRun
+				for _, db := range databases {
+					erased, err := db.registry.Erase(ctx, decision, erasure)
+					if err != nil {
+						return all, fmt.Errorf("database %s: %w", db.name, err)
+					}
+					all = append(all, erasedIn{db.name, erased})
+				}
+				return all, nil
+			})
+		})
+	tenantFlag(cmd, &erasure.Tenant)
+	cmd.Flags().StringVar(&erasure.Aggregate, "aggregate", "", "only this aggregate ID")
+	requireFlags(cmd, "tenant")
+	c.flags(cmd, true)
+	return cmd
+}
+
+type pruned struct {
+	Outbox outbox.Pruned `json:"outbox"`
+	Inbox  inbox.Pruned  `json:"inbox"`
+}
+
+func (p pruned) String() string {
+	return fmt.Sprintf("%s, %s, %s and %s", count(p.Outbox.Events, "event"),
+		count(p.Inbox.Receipts, "receipt"), count(p.Inbox.Positions, "position"), count(p.Inbox.Letters, "closed letter"))
+}
+
+func (a *app) pruneCommand() *cobra.Command {
+	c := &change{app: a}
+	var request outbox.PruneRequest
+	cmd := command("prune", `Delete now what retention would delete
+
+Running relays and consumers do this by themselves. An inbox is pruned by the
+windows that its consumers last ran with, and an outbox by --older-than.`, cobra.NoArgs, func(ctx context.Context, _ []string) error {
+		if request.OlderThan == 0 {
+			return usage("--older-than must be above 0")
+		}
+		db, err := a.one(ctx, partLetters)
+		if err != nil {
+			return err
+		}
+		return remove(ctx, c, "prune", "Pruned", func(decision deadletter.Decision, dryRun bool) (p pruned, err error) {
+			if request.DryRun = dryRun; db.has(partOutbox) {
+				p.Outbox, err = db.outbox.Prune(ctx, decision, request)
+			}
+			if err == nil && db.has(partInbox) {
+				p.Inbox, err = db.inbox.Prune(ctx, decision, dryRun)
+			}
+			return p, err
+		})
+	})
+	durationFlag(cmd, &request.OlderThan, "older-than", fmt.Sprintf("%dd", outbox.DefaultReplayWindow/day), "how long ago an outbox event must have been published")
+	cmd.Flags().BoolVar(&request.ByAgeAlone, "by-age-alone", false, "also delete unpublished events, in an outbox that only change data capture reads")
+	c.flags(cmd, true)
+	return cmd
+}

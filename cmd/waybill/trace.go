@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+// sighting is what one database knows of an event.
+type sighting struct {
+	Database    string              `json:"database"`
+	Publication *outbox.Publication `json:"publication,omitzero"`
+	Receipts    []inbox.Receipt     `json:"receipts,omitempty"`
+	Letters     []deadletter.Letter `json:"letters,omitempty"`
+	// Unseen is the consumers of the event's topic that have no record of it.
+	Unseen []string `json:"unseen,omitempty"`
+
+	consumers []inbox.Status
+}
+
+func (a *app) traceCommand() *cobra.Command {
+	var tenant string
+	cmd := command("trace EVENT_ID", "Follow one event through the given databases\n\nIt exits with 3 if the event has not arrived everywhere.",
+		cobra.ExactArgs(1), func(ctx context.Context, args []string) error {
+			databases, err := a.all(ctx)
+			if err != nil {
+				return err
+			}
+			path := make([]sighting, len(databases))
+			for i, db := range databases {
+				if path[i], err = a.sight(ctx, db, tenant, args[0]); err != nil {
+					return fmt.Errorf("database %s: %w", db.name, err)
+				}
+			}
+			origin, topic := originOf(path)
+			for i := range path {
+				path[i].findUnseen(topic)
+			}
+			steps, complete := stepsOf(path)
+			if len(steps) == 1 {
+				return fmt.Errorf("no given database knows event %q: it never committed, it was pruned, or its --database is missing", args[0])
+			}
+			if err := a.report(path, func() {
+				a.out.line("Event %s: %s", args[0], origin)
+				a.out.table(steps)
+			}); err != nil {
+				return err
+			}
+			return attentionIf(!complete)
+		})
+	tenantFlag(cmd, &tenant)
+	return cmd
+}
+
+func (a *app) sight(ctx context.Context, db *database, tenant, eventID string) (s sighting, err error) {
+	s.Database = db.name
+	if db.has(partOutbox) {
+		if found, err := db.outbox.Publication(ctx, a.actor, tenant, eventID); err == nil {
+			s.Publication = &found
+		} else if !errors.Is(err, outbox.ErrNotFound) {
+			return s, err
+		}
+	}
+	listing, err := db.registry.List(ctx, a.actor, deadletter.Filter{Tenant: tenant, EventID: eventID}, deadletter.Page{Limit: 1000})
+	if s.Letters = listing.Letters; err != nil || !db.has(partInbox) {
+		return s, err
+	}
+	if s.Receipts, err = db.inbox.Receipts(ctx, a.actor, tenant, eventID); err == nil {
+		s.consumers, err = db.inbox.Status(ctx, a.actor, tenant)
+	}
+	return s, err
+}
+
+func originOf(path []sighting) (description, topic string) {
+	description = "no given outbox has it"
+	for _, s := range path {
+		if s.Publication != nil {
+			e := s.Publication.Event
+			return fmt.Sprintf("%s v%d, number %d of %s, trace %s", e.EventType, e.EventVersion, e.AggregateSequence, e.Stream(), e.TraceID), e.Topic
+		}
+		if len(s.Letters) > 0 {
+			topic = s.Letters[0].Stream.Topic
+		}
+	}
+	return description, topic
+}
+
+func (s *sighting) findUnseen(topic string) {
+	for _, c := range s.consumers {
+		if slices.Contains(c.Topics, topic) &&
+			!slices.ContainsFunc(s.Receipts, func(r inbox.Receipt) bool { return r.Consumer == c.Consumer }) &&
+			!slices.ContainsFunc(s.Letters, func(l deadletter.Letter) bool { return l.Owner == c.Consumer }) {
+			s.Unseen = append(s.Unseen, c.Consumer)
+		}
+	}
+}
+
+// stepsOf puts the path in the order of time, with what has not happened last.
+func stepsOf(path []sighting) (steps table, complete bool) {
+	type step struct {
+		at                          time.Time
+		database, who, what, detail string
+	}
+	var done, awaited []step
+	complete = true
+	for _, s := range path {
+		if p := s.Publication; p != nil {
+			done = append(done, step{p.Event.AppendedAt, s.Database, p.Event.Source, "appended", fmt.Sprint("outbox position ", p.Position)})
+			if p.State == outbox.Pending {
+				awaited = append(awaited, step{database: s.Database, who: deadletter.RelayOwner, what: "pending"})
+			} else if !p.PublishedAt.IsZero() {
+				done = append(done, step{p.PublishedAt, s.Database, deadletter.RelayOwner, string(p.State), "broker message " + p.BrokerMessageID})
+			}
+		}
+		for _, l := range s.Letters {
+			done = append(done, step{l.ParkedAt, s.Database, l.Owner, "parked", fmt.Sprintf("%s, now %s: letter %s", l.Cause, stateOf(l), l.ID)})
+			complete = complete && !l.State.Open()
+		}
+		for _, r := range s.Receipts {
+			done = append(done, step{r.AppliedAt, s.Database, r.Consumer, string(r.Result), fmt.Sprint("its stream stands at ", r.Position)})
+		}
+		for _, consumer := range s.Unseen {
+			awaited = append(awaited, step{database: s.Database, who: consumer, what: "no record", detail: "not delivered, superseded, or its receipt was pruned"})
+		}
+	}
+	slices.SortStableFunc(done, func(a, b step) int { return a.at.Compare(b.at) })
+	steps = newTable("AT", "DATABASE", "WHO", "WHAT", "DETAIL")
+	for _, s := range slices.Concat(done, awaited) {
+		steps.add(s.at, s.database, s.who, s.what, s.detail)
+	}
+	return steps, complete && len(awaited) == 0
+}

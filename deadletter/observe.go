@@ -7,10 +7,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
+	"github.com/parcelflow/waybill/internal/instrument"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -20,7 +19,7 @@ import (
 // "waybill", and a nil provider the global one.
 //
 //   - waybill.deadletter.open counts them by owner, state and cause.
-//   - waybill.deadletter.oldest_age is the seconds since the oldest of each was parked.
+//   - waybill.deadletter.open.age is the seconds since the oldest of each was parked.
 //   - waybill.deadletter.quarantined counts all dead letters. It is reported
 //     even when it is 0, so its absence means that the database was not read.
 func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvider) (stop func() error, err error) {
@@ -31,26 +30,13 @@ func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvide
 	if err != nil {
 		return nil, err
 	}
-	if provider == nil {
-		provider = otel.GetMeterProvider()
-	}
-	meter := provider.Meter("github.com/parcelflow/waybill/deadletter")
-	g := gauges{store: store{pool, s}}
-	var openErr, ageErr, quarantinedErr error
-	g.open, openErr = meter.Int64ObservableGauge("waybill.deadletter.open",
-		metric.WithUnit("{event}"), metric.WithDescription("Parked events that are waiting, retrying or quarantined."))
-	g.age, ageErr = meter.Float64ObservableGauge("waybill.deadletter.oldest_age",
-		metric.WithUnit("s"), metric.WithDescription("Time since the oldest open event was parked."))
-	g.quarantined, quarantinedErr = meter.Int64ObservableGauge("waybill.deadletter.quarantined",
-		metric.WithUnit("{event}"), metric.WithDescription("Dead letters of all owners and causes."))
-	if err := errors.Join(openErr, ageErr, quarantinedErr); err != nil {
-		return nil, err
-	}
-	registration, err := meter.RegisterCallback(g.observe, g.open, g.age, g.quarantined)
-	if err != nil {
-		return nil, err
-	}
-	return registration.Unregister, nil
+	meter := instrument.NewMeter(provider, "deadletter")
+	return meter.Observe(gauges{
+		store:       store{pool, s},
+		open:        meter.Count("open", "{event}", "Parked events that are waiting, retrying or quarantined."),
+		age:         meter.Gauge("open.age", "s", "Time since the oldest open event was parked."),
+		quarantined: meter.Count("quarantined", "{event}", "Dead letters of all owners and causes."),
+	}.observe)
 }
 
 type gauges struct {
@@ -74,11 +60,11 @@ func (g gauges) observe(ctx context.Context, observer metric.Observer) error {
 	if err != nil {
 		return err
 	}
-	inSchema := attribute.String("waybill.schema", g.schema.Name())
+	inSchema := instrument.Schema.String(g.schema.Name())
 	var quarantined int64
 	for _, s := range all {
 		labels := metric.WithAttributes(inSchema,
-			attribute.String("waybill.owner", s.Owner), attribute.String("waybill.state", string(s.State)), attribute.String("waybill.cause", s.Cause))
+			instrument.Owner.String(s.Owner), instrument.State.String(string(s.State)), instrument.Cause.String(s.Cause))
 		observer.ObserveInt64(g.open, s.Count, labels)
 		observer.ObserveFloat64(g.age, s.Age.Seconds(), labels)
 		if s.State == Quarantined {

@@ -5,11 +5,10 @@ import (
 	"errors"
 
 	"github.com/jackc/pgx/v5/pgxpool"
-	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/instrument"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -17,25 +16,20 @@ import (
 // are read from the database at each collection, so they stay true when no
 // consumer runs. A nil provider means the global one.
 func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvider) (stop func() error, err error) {
+	if pool == nil {
+		return nil, errors.New("inbox: the pool is nil")
+	}
 	s, err := schema.New(schemaName)
 	if err != nil {
 		return nil, err
 	}
-	if provider == nil {
-		provider = otel.GetMeterProvider()
-	}
-	meter := provider.Meter(instrumentationName)
-	replicas, replicasErr := meter.Int64ObservableGauge("waybill.inbox.replicas", metric.WithUnit("{replica}"),
-		metric.WithDescription("Running replicas of a consumer."))
-	pauses, pausesErr := meter.Int64ObservableGauge("waybill.inbox.pauses", metric.WithUnit("{pause}"),
-		metric.WithDescription("Pauses in force, of the whole consumer or of single tenants."))
-	if err := errors.Join(replicasErr, pausesErr); err != nil {
-		return nil, err
-	}
-	registration, err := meter.RegisterCallback(func(ctx context.Context, observer metric.Observer) error {
+	meter := instrument.NewMeter(provider, "inbox")
+	replicas := meter.Count("replicas", "{replica}", "Running replicas of a consumer.")
+	pauses := meter.Count("pauses", "{pause}", "Pauses in force, of the whole consumer or of single tenants.")
+	return meter.Observe(func(ctx context.Context, observer metric.Observer) error {
 		statuses, err := readStatus(ctx, pool, s, deadletter.AllTenants)
 		for _, status := range statuses {
-			labels := metric.WithAttributes(attribute.String("waybill.schema", s.Name()), consumerKey.String(status.Consumer))
+			labels := metric.WithAttributes(instrument.Schema.String(s.Name()), instrument.Consumer.String(status.Consumer))
 			paused := int64(len(status.PausedTenants))
 			if status.Paused {
 				paused++
@@ -44,9 +38,5 @@ func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvide
 			observer.ObserveInt64(pauses, paused, labels)
 		}
 		return err
-	}, replicas, pauses)
-	if err != nil {
-		return nil, err
-	}
-	return registration.Unregister, nil
+	})
 }

@@ -6,9 +6,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
-	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
@@ -16,49 +14,17 @@ import (
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/instrument"
 )
 
-const scope = "github.com/parcelflow/waybill/outbox"
-
-var (
-	producerSpan = []trace.SpanStartOption{trace.WithSpanKind(trace.SpanKindProducer)}
-	timeBuckets  = metric.WithExplicitBucketBoundaries(.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-)
+var producerSpan = []trace.SpanStartOption{trace.WithSpanKind(trace.SpanKindProducer)}
 
 func newTracer(provider trace.TracerProvider) trace.Tracer {
-	if provider == nil {
-		provider = otel.GetTracerProvider()
-	}
-	return provider.Tracer(scope)
-}
-
-func newMeter(provider metric.MeterProvider) metric.Meter {
-	if provider == nil {
-		provider = otel.GetMeterProvider()
-	}
-	return provider.Meter(scope)
+	return instrument.Tracer(provider, "outbox")
 }
 
 func schemaLabel(name string) metric.MeasurementOption {
-	return metric.WithAttributeSet(attribute.NewSet(attribute.String("waybill.schema", name)))
-}
-
-// describe names a span after the messaging conventions.
-func describe(span trace.Span, operation string, h *envelope.Header) {
-	span.SetName(operation + " " + h.Topic)
-	span.SetAttributes(
-		attribute.String("messaging.system", "waybill"),
-		attribute.String("messaging.operation.name", operation),
-		attribute.String("messaging.operation.type", operation),
-		attribute.String("messaging.destination.name", h.Topic),
-		attribute.String("messaging.message.id", h.EventID),
-		attribute.String("cloudevents.event_type", h.EventType))
-}
-
-// markFailed leaves out the error's text, which can quote personal data.
-func markFailed(span trace.Span, errorType string) {
-	span.SetAttributes(attribute.String("error.type", errorType))
-	span.SetStatus(codes.Error, errorType)
+	return metric.WithAttributeSet(attribute.NewSet(instrument.Schema.String(name)))
 }
 
 func endAppendSpan(span trace.Span, events []envelope.Event, err error) {
@@ -66,9 +32,9 @@ func endAppendSpan(span trace.Span, events []envelope.Event, err error) {
 	switch {
 	case !span.IsRecording():
 	case err != nil:
-		markFailed(span, "append_failed")
+		instrument.MarkFailed(span, "append_failed")
 	default:
-		describe(span, "create", &events[0].Header)
+		instrument.Describe(span, "create", &events[0].Header)
 		if len(events) > 1 {
 			span.SetAttributes(attribute.Int("messaging.batch.message_count", len(events)))
 		}
@@ -85,29 +51,18 @@ type telemetry struct {
 }
 
 func newTelemetry(config RelayConfig, schemaName string) (*telemetry, error) {
-	meter := newMeter(config.MeterProvider)
-	var problems error
-	counter := func(name, unit, description string) metric.Int64Counter {
-		c, err := meter.Int64Counter("waybill.outbox."+name, metric.WithUnit(unit), metric.WithDescription(description))
-		problems = errors.Join(problems, err)
-		return c
-	}
-	histogram := func(name, description string) metric.Float64Histogram {
-		h, err := meter.Float64Histogram("waybill.outbox."+name, metric.WithUnit("s"), metric.WithDescription(description), timeBuckets)
-		problems = errors.Join(problems, err)
-		return h
-	}
+	meter := instrument.NewMeter(config.MeterProvider, "outbox")
 	t := &telemetry{
 		tracer: newTracer(config.TracerProvider), schema: schemaLabel(schemaName),
-		accepted:      counter("published", "{event}", "Messages that the broker accepted."),
-		failures:      counter("publish.failures", "{event}", "Messages that the broker did not accept."),
-		quarantines:   counter("quarantined", "{event}", "Events that became dead letters."),
-		interruptions: counter("interruptions", "{interruption}", "Times that the relay backed off and reloaded."),
-		pruned:        counter("pruned", "{event}", "Events that retention deleted."),
-		lag:           histogram("publish.lag", "Time from an event's append to the broker's acceptance."),
-		duration:      histogram("publish.duration", "Time that one call to the publisher took."),
+		accepted:      meter.Counter("published", "{event}", "Messages that the broker accepted."),
+		failures:      meter.Counter("publish.failures", "{event}", "Messages that the broker did not accept."),
+		quarantines:   meter.Counter("quarantined", "{event}", "Events that became dead letters."),
+		interruptions: meter.Counter("interruptions", "{interruption}", "Times that the relay backed off and reloaded."),
+		pruned:        meter.Counter("pruned", "{event}", "Events that retention deleted."),
+		lag:           meter.Seconds("publish.lag", "Time from an event's append to the broker's acceptance."),
+		duration:      meter.Seconds("publish.duration", "Time that one call to the publisher took."),
 	}
-	return t, problems
+	return t, meter.Err
 }
 
 func errorType(err error) string {
@@ -123,7 +78,7 @@ func errorType(err error) string {
 }
 
 func errorLabel(errorType string) metric.MeasurementOption {
-	return metric.WithAttributes(attribute.String("error.type", errorType))
+	return metric.WithAttributes(instrument.ErrorType.String(errorType))
 }
 
 // published records one call to the publisher.
@@ -159,9 +114,9 @@ func (t *telemetry) traceSend(r *record, began, ended time.Time) {
 	if !span.IsRecording() {
 		return
 	}
-	describe(span, "send", &r.Header)
+	instrument.Describe(span, "send", &r.Header)
 	if r.result.Err != nil {
-		markFailed(span, errorType(r.result.Err))
+		instrument.MarkFailed(span, errorType(r.result.Err))
 	}
 	span.End(trace.WithTimestamp(ended))
 }
@@ -185,12 +140,10 @@ func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvide
 	if err != nil {
 		return nil, err
 	}
-	meter, label := newMeter(provider), schemaLabel(db.schema.Name())
-	var gauges []metric.Observable
+	meter, label := instrument.NewMeter(provider, "outbox"), schemaLabel(db.schema.Name())
 	var reports []func(metric.Observer, Status)
 	gauge := func(name, unit, description string, value func(Status) float64) {
-		g, problem := meter.Float64ObservableGauge("waybill.outbox."+name, metric.WithUnit(unit), metric.WithDescription(description))
-		gauges, err = append(gauges, g), errors.Join(err, problem)
+		g := meter.Gauge(name, unit, description)
 		reports = append(reports, func(o metric.Observer, s Status) { o.ObserveFloat64(g, value(s), label) })
 	}
 	gauge("backlog", "{event}", "Committed events that are neither published nor parked.", func(s Status) float64 { return float64(s.Backlog) })
@@ -210,10 +163,7 @@ func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvide
 		}
 		return 0
 	})
-	if err != nil {
-		return nil, err
-	}
-	registration, err := meter.RegisterCallback(func(ctx context.Context, o metric.Observer) error {
+	return meter.Observe(func(ctx context.Context, o metric.Observer) error {
 		status, err := db.status(ctx, deadletter.AllTenants)
 		if err != nil {
 			return err
@@ -222,9 +172,5 @@ func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvide
 			report(o, status)
 		}
 		return nil
-	}, gauges...)
-	if err != nil {
-		return nil, err
-	}
-	return registration.Unregister, nil
+	})
 }

@@ -28,10 +28,10 @@ type Consumer struct {
 	routes    routes
 	telemetry *telemetry
 
-	workers, poolShare *semaphore.Weighted
-	pace               pace
-	outages            outages
-	suspicion          suspicion
+	workers, turn, poolShare *semaphore.Weighted
+	pace                     pace
+	outages                  outages
+	suspicion                suspicion
 
 	freeze   func() error
 	enrolled atomic.Bool
@@ -60,8 +60,8 @@ func NewConsumer(pool *pgxpool.Pool, config Config) (*Consumer, error) {
 	c := &Consumer{
 		pool: pool, config: config, schema: s, telemetry: telemetry,
 		routes:  routes{byKind: map[kind]*route{}, ignoreOthers: config.IgnoreOtherTypes},
-		workers: semaphore.NewWeighted(int64(config.Workers)), poolShare: shareOf(pool),
-		pace: pace{size: min(firstGroupSize, config.MaxBatch), maxSize: config.MaxBatch},
+		workers: semaphore.NewWeighted(int64(config.Workers)), turn: semaphore.NewWeighted(1), poolShare: shareOf(pool),
+		pace: pace{workers: config.Workers, size: min(firstGroupSize, config.MaxBatch), maxSize: config.MaxBatch},
 		outages: outages{
 			threshold: config.OutageAfter, logger: config.Logger,
 			streaks: map[*handler]int{}, circuits: map[circuitKey]*circuit{},

@@ -23,6 +23,7 @@ type group struct {
 	streams map[uuid.UUID]*stream
 	// leases means that a handler's run is recorded before it begins.
 	leases bool
+	mode   mode
 
 	role string
 	// done is how many steps count. The rest ran out of time, and are undone.

@@ -61,14 +61,6 @@ var processGate = semaphore.NewWeighted(wholeProcess)
 
 const wholeProcess = math.MaxInt32
 
-func holdingProcess(ctx context.Context, part int64, fn func() error) error {
-	if err := processGate.Acquire(ctx, part); err != nil {
-		return err
-	}
-	defer processGate.Release(part)
-	return fn()
-}
-
 // runLeased sees the event at the front of the queue through to its outcome.
 func (w *worker) runLeased(ctx, stop context.Context) error {
 	d, part := w.queue[0], int64(1)
@@ -77,7 +69,7 @@ func (w *worker) runLeased(ctx, stop context.Context) error {
 	}
 	solo := &worker{Consumer: w.Consumer, job: w.job, queue: []*delivery{d}, leases: true}
 	w.queue = w.queue[1:]
-	return holdingProcess(stop, part, func() (err error) {
+	return holding(stop, processGate, part, func() (err error) {
 		for len(solo.queue) > 0 && err == nil {
 			if d.leased && !d.ran && d.route.handler.external {
 				err = solo.runExternal(ctx, d)

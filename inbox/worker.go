@@ -5,6 +5,8 @@ import (
 	"errors"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/internal/retry"
 )
@@ -24,6 +26,8 @@ type worker struct {
 	queue []*delivery
 	// leases is set on a worker that sees one event through a recorded run.
 	leases bool
+	// hasTurn is set while no other worker may run a group.
+	hasTurn bool
 
 	// These wait until the worker holds no connection.
 	notices []deadletter.Notice
@@ -32,16 +36,19 @@ type worker struct {
 
 func (w *worker) run(ctx, stop context.Context) error {
 	for w.refill() {
-		if err := w.workers.Acquire(stop, 1); err != nil {
-			return err
-		}
-		var err error
-		if w.needsLease(w.queue[0]) {
-			err = w.runLeased(ctx, stop)
-		} else {
-			err = holdingProcess(stop, 1, func() error { return w.stint(ctx, stop) })
-		}
-		w.workers.Release(1)
+		err := holding(stop, w.workers, 1, func() error {
+			if w.needsLease(w.queue[0]) {
+				return w.runLeased(ctx, stop)
+			}
+			turns := int64(0)
+			if _, m := w.nextShape(); m == inTurns {
+				turns = 1
+			}
+			w.hasTurn = turns == 1
+			return holding(stop, w.turn, turns, func() error {
+				return holding(stop, processGate, 1, func() error { return w.stint(ctx, stop) })
+			})
+		})
 		if err != nil {
 			return err
 		}
@@ -49,9 +56,33 @@ func (w *worker) run(ctx, stop context.Context) error {
 	return nil
 }
 
+// holding runs fn with n units of a semaphore. For none, it does not queue.
+func holding(ctx context.Context, s *semaphore.Weighted, n int64, fn func() error) error {
+	if n > 0 {
+		if err := s.Acquire(ctx, n); err != nil {
+			return err
+		}
+		defer s.Release(n)
+	}
+	return fn()
+}
+
+// nextShape returns the most events that the next group may have, and its mode.
+func (w *worker) nextShape() (int, mode) {
+	size, m := w.pace.current()
+	if size = min(size, len(w.queue)); w.queue[0].alone {
+		size = 1
+	}
+	if size == 1 && m == inTurns {
+		m = lone // which may take long, so it takes no turn
+	}
+	return size, m
+}
+
 func (w *worker) refill() bool {
 	if len(w.queue) == 0 && !w.leases {
-		w.queue = w.job.take(w.pace.groupSize(), w.config.MixTenants)
+		size, _ := w.pace.current()
+		w.queue = w.job.take(size, w.config.MixTenants)
 	}
 	return len(w.queue) > 0
 }
@@ -75,6 +106,7 @@ func (w *worker) stint(ctx, stop context.Context) error {
 		if finished == nil && next == nil {
 			return nil
 		}
+		sent := time.Now()
 		err := session.exchange(ctx, finished, next)
 		if finished != nil && !finished.committed {
 			w.putBack(next, 0)
@@ -95,7 +127,7 @@ func (w *worker) stint(ctx, stop context.Context) error {
 		if culprit, err := next.runHandlers(ctx, session.tx); err != nil {
 			return w.regroup(ctx, session, next, culprit, err)
 		}
-		w.pace.succeeded(next.done, time.Since(began))
+		w.pace.succeeded(next.mode, next.done, time.Since(began), time.Since(sent))
 		w.putBack(next, next.done)
 		finished = next
 	}
@@ -117,13 +149,16 @@ func (w *worker) nextGroup() *group {
 		return nil
 	}
 	type identity struct{ id, source, tenant string }
-	size := min(w.pace.groupSize(), len(w.queue))
+	size, m := w.nextShape()
+	if w.hasTurn != (m == inTurns) {
+		return nil
+	}
 	seen := make(map[identity]bool, size)
 	n := 0
 	for _, d := range w.queue[:size] {
 		// Two events with one ID cannot both claim the receipt in one statement.
 		who := identity{d.event.EventID, d.event.Source, d.event.TenantID}
-		if !w.leases && w.needsLease(d) || n > 0 && (d.alone || w.queue[0].alone || seen[who] && d.hasIdentity()) {
+		if !w.leases && w.needsLease(d) || n > 0 && (d.alone || seen[who] && d.hasIdentity()) {
 			break
 		}
 		seen[who] = true
@@ -133,6 +168,7 @@ func (w *worker) nextGroup() *group {
 		return nil
 	}
 	g := w.newGroup(w.queue[:n], w.leases)
+	g.mode = m
 	w.queue = w.queue[n:]
 	return g
 }
@@ -165,11 +201,11 @@ func (w *worker) regroup(ctx context.Context, session *session, g *group, culpri
 
 	if !g.isLone() {
 		w.config.Logger.DebugContext(ctx, "a group failed and is being split", "events", len(g.steps), "error", err)
-		knowsCulprit := culprit != nil && !isConflict(err)
-		w.pace.failed(!knowsCulprit)
+		conflict := isConflict(err)
+		w.pace.failed(g.mode, conflict)
 		for i := range g.steps {
 			d := g.steps[i].delivery
-			d.alone = d.alone || d == culprit || !knowsCulprit
+			d.alone = !conflict && (d == culprit || culprit == nil)
 		}
 		return nil
 	}

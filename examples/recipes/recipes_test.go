@@ -240,3 +240,31 @@ func TestSmallPool(t *testing.T) {
 		})
 	}
 }
+
+func TestNoBrokerRidesOutAFailingHandlerAndAnOutage(t *testing.T) {
+	s := newShop(t)
+	shipping := s.consumer(inbox.Config{})
+	ShipOrders(shipping)
+	proxy, schema := pgtest.NewProxy(t), pgtest.Schema(t)
+	elsewhere := pgtest.Pool(t, proxy.Route)
+	require.NoError(t, inbox.Migrate(t.Context(), elsewhere, schema))
+	billing, err := inbox.NewConsumer(elsewhere, inbox.Config{Name: "billing", Schema: schema})
+	require.NoError(t, err)
+	inbox.Handle(billing, OrderPlaced, func(context.Context, pgx.Tx, envelope.DomainEvent[Order]) error {
+		return inbox.Permanent(assert.AnError)
+	})
+	relay, err := outbox.NewRelay(s.pool, inbox.NewDirect(billing, shipping), outbox.RelayConfig{})
+	require.NoError(t, err)
+	require.NoError(t, s.append(OrderPlaced.New(key, teapot)))
+
+	proxy.Refuse()
+	require.ErrorIs(t, relay.Drain(t.Context()), bus.ErrBrokerDown)
+	assert.Empty(t, s.column(`SELECT cause FROM waybill.parked WHERE owner = 'relay'`))
+	proxy.Restore()
+	elsewhere.Reset()
+	require.NoError(t, relay.Drain(t.Context()))
+	require.NoError(t, billing.Drain(t.Context()))
+	require.NoError(t, shipping.Drain(t.Context()))
+	assert.Equal(t, []string{"teapot"}, s.parcels())
+	assert.Equal(t, []string{"quarantined"}, pgtest.Column[string](t, elsewhere, `SELECT state FROM `+schema+`.parked`))
+}

@@ -20,6 +20,7 @@ type finding struct {
 
 func (a *app) doctorCommand() *cobra.Command {
 	var role string
+	var as []string
 	cmd := command("doctor", "Check the schema, the grants, the relay and the server's durability\n\nIt takes several databases, and exits with 3 if a check fails.",
 		cobra.NoArgs, func(ctx context.Context, _ []string) error {
 			databases, err := a.connect(ctx)
@@ -29,7 +30,7 @@ func (a *app) doctorCommand() *cobra.Command {
 			var findings []finding
 			var verdict error
 			for _, db := range databases {
-				findings = append(findings, a.examine(ctx, db, role)...)
+				findings = append(findings, a.examine(ctx, db, role, as)...)
 			}
 			rows := newTable("DATABASE", "CHECK", "RESULT")
 			for _, f := range findings {
@@ -45,10 +46,11 @@ func (a *app) doctorCommand() *cobra.Command {
 			return cmp.Or(a.report(findings, func() { a.out.table(rows) }), verdict)
 		})
 	cmd.Flags().StringVar(&role, "role", "", "check the grants of the service's `role` (default: the one that connects)")
+	jobsFlag(cmd, &as)
 	return cmd
 }
 
-func (a *app) examine(ctx context.Context, db *database, role string) (findings []finding) {
+func (a *app) examine(ctx context.Context, db *database, role string, as []string) (findings []finding) {
 	check := func(name string, problems []problem, err error) {
 		if err != nil {
 			problems = append(problems, problem{"It could not be checked.", strings.Join(strings.Fields(err.Error()), " ")})
@@ -59,7 +61,7 @@ func (a *app) examine(ctx context.Context, db *database, role string) (findings 
 	if check("schema", problems, err); err != nil && pg.Code(err) != "42501" {
 		return findings
 	}
-	problems, err = db.grantProblems(ctx, role)
+	problems, err = db.grantProblems(ctx, role, as)
 	check("grants", problems, err)
 	problems, err = db.durabilityProblems(ctx)
 	check("durability", problems, err)
@@ -102,8 +104,8 @@ func (db *database) schemaProblems() (problems []problem, err error) {
 	return problems, err
 }
 
-func (db *database) grantProblems(ctx context.Context, role string) ([]problem, error) {
-	missing, err := db.missingGrants(ctx, role)
+func (db *database) grantProblems(ctx context.Context, role string, as []string) ([]problem, error) {
+	missing, err := db.missingGrants(ctx, role, as)
 	if len(missing) == 0 {
 		return nil, err
 	}
@@ -112,7 +114,7 @@ func (db *database) grantProblems(ctx context.Context, role string) ([]problem, 
 	}
 	return []problem{{
 		"The role lacks " + strings.Join(missing, ", ") + ".",
-		"As the owner, run what waybill migrate --grants " + shellWord(cmp.Or(role, "ROLE")) + " prints, and grant EXECUTE if it was revoked from PUBLIC.",
+		"As the owner, run what waybill migrate --grants " + shellWord(cmp.Or(role, "ROLE")) + " --as " + strings.Join(as, ",") + " prints, and grant EXECUTE if it was revoked from PUBLIC.",
 	}}, nil
 }
 

@@ -31,12 +31,13 @@ var (
 func (a *app) migrateCommand() *cobra.Command {
 	var printSQL bool
 	var dir, role string
+	var as []string
 	cmd := command("migrate [outbox] [inbox]", `Create or upgrade the tables, or hand their SQL to another tool
 
 With no argument it upgrades what the database has, and prints or writes both.
 --print, --dir and --grants need no database.`, cobra.OnlyValidArgs, func(ctx context.Context, parts []string) error {
 		if role != "" {
-			return a.printGrants(role)
+			return a.printGrants(role, as, parts)
 		}
 		if !printSQL && dir == "" {
 			return a.migrate(ctx, parts)
@@ -55,6 +56,7 @@ With no argument it upgrades what the database has, and prints or writes both.
 		})
 	})
 	cmd.ValidArgs = bothParts
+	jobsFlag(cmd, &as)
 	cmd.Flags().BoolVar(&printSQL, "print", false, "print the SQL for an empty database")
 	cmd.Flags().StringVar(&dir, "dir", "", "write the SQL as files for goose, golang-migrate or Atlas to this `directory`")
 	cmd.Flags().StringVar(&role, "grants", "", "print the grants that this `role` needs at run time")

@@ -3,9 +3,12 @@ package outbox
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/envelope"
@@ -34,34 +37,55 @@ func positionsOf(records []*record) []int64 {
 // read returns the first events at the wanted positions, in position order, as
 // one snapshot sees them. Unless server is empty, it fails on any other server.
 func (db *database) read(ctx context.Context, wanted spans, maxRows int, server string) (records []*record, err error) {
-	err = db.poll(ctx, collectInto(&records, scanRecord), `
-		SELECT position, erased, coalesce(sequence, 0), appended_at, occurred_at, event_version, closes_stream,
-			event_id, event_type, source, topic, tenant_id, aggregate_id, content_type,
-			trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata, data
-		FROM waybill.read_events($1::text::int8multirange, $2::int4, $3::int8, $4::text)`,
+	err = db.poll(ctx, func(rows pgx.Rows) (err error) {
+		records, err = scanRecords(rows)
+		return err
+	}, `SELECT * FROM waybill.read_events($1::text::int8multirange, $2::int4, $3::int8, $4::text)`,
 		wanted.String(), maxRows, maxReadBytes, server)
 	return records, err
 }
 
-func scanRecord(row pgx.CollectableRow) (*record, error) {
-	var r record
-	var metadata string
-	err := row.Scan(&r.position, &r.erased, &r.AggregateSequence, &r.AppendedAt, &r.OccurredAt, &r.EventVersion, &r.ClosesStream,
-		&r.EventID, &r.EventType, &r.Source, &r.Topic, &r.TenantID, &r.AggregateID, &r.ContentType,
-		&r.TraceID, &r.TraceParent, &r.TraceState, &r.CorrelationID, &r.CausationID, &metadata, &r.Data)
-	if err != nil {
-		return nil, err
-	}
-	r.AppendedAt, r.OccurredAt = r.AppendedAt.UTC(), r.OccurredAt.UTC()
-	if metadata != "" {
-		if err := json.Unmarshal([]byte(metadata), &r.Metadata); err != nil {
-			return nil, fmt.Errorf("the metadata at outbox position %d: %w", r.position, err)
+// scanRecords gives pgx its own types to fill, which spares it a wrapper for each value.
+func scanRecords(rows pgx.Rows) (records []*record, err error) {
+	var (
+		row                    record
+		appendedAt, occurredAt pgtype.Timestamptz
+		texts                  string
+	)
+	_, err = pgx.ForEachRow(rows, []any{
+		&row.position, &row.erased, &row.AggregateSequence, &appendedAt, &occurredAt, &row.EventVersion, &row.ClosesStream, &texts, &row.Data,
+	}, func() error {
+		r := row
+		r.AppendedAt, r.OccurredAt = appendedAt.Time.UTC(), occurredAt.Time.UTC()
+		if err := r.setTexts(texts); err != nil {
+			return fmt.Errorf("the event at outbox position %d: %w", r.position, err)
 		}
+		if r.erased {
+			r.Event = r.Marker()
+		}
+		records = append(records, &r)
+		return nil
+	})
+	return records, err
+}
+
+// setTexts takes apart what the SQL function read_events has joined.
+func (r *record) setTexts(texts string) error {
+	const separator = "\x1f"
+	fields := [...]*string{
+		&r.EventID, &r.EventType, &r.Source, &r.Topic, &r.TenantID, &r.AggregateID, &r.ContentType,
+		&r.TraceID, &r.TraceParent, &r.TraceState, &r.CorrelationID, &r.CausationID,
 	}
-	if r.erased {
-		r.Event = r.Marker()
+	if strings.Count(texts, separator) != len(fields) {
+		return errors.New("one of its texts has a control character, which no writer stores")
 	}
-	return &r, nil
+	for _, field := range fields {
+		*field, texts, _ = strings.Cut(texts, separator)
+	}
+	if texts == "" {
+		return nil
+	}
+	return json.Unmarshal([]byte(texts), &r.Metadata)
 }
 
 // readAll passes the events at some ascending positions to use, a read at a time.

@@ -175,27 +175,35 @@ BEGIN
   END IF;
 END $waybill$;
 
+-- An event as the relay reads it. Every column costs both sides time, so the texts
+-- travel as one, with a control character between them, which none may contain.
+CREATE TYPE waybill.log_record AS (position int8, erased bool, sequence int8, appended_at timestamptz,
+  occurred_at timestamptz, event_version int4, closes_stream bool, texts text, data bytea);
+
 -- The events at the wanted positions, in order, from one snapshot (it is STABLE).
 -- The settings keep it an ordered index scan whatever the statistics say.
 CREATE FUNCTION waybill.read_events(wanted int8multirange, max_rows int4, max_bytes int8, server text)
-RETURNS SETOF waybill.events LANGUAGE plpgsql STABLE
+RETURNS SETOF waybill.log_record LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET work_mem = '16MB'
 SET plan_cache_mode = force_generic_plan AS $waybill$
 DECLARE
-  event waybill.events;
+  event waybill.log_record;
 BEGIN
   IF server <> '' THEN
     PERFORM waybill.require_server(server);
   END IF;
   FOR event IN
     SELECT e.* FROM unnest(wanted) AS span CROSS JOIN LATERAL (
-      SELECT * FROM waybill.events
+      SELECT position, erased, coalesce(sequence, 0), appended_at, occurred_at, event_version, closes_stream,
+        concat_ws(chr(31), event_id, event_type, source, topic, tenant_id, aggregate_id, content_type,
+          trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata), data
+      FROM waybill.events
       WHERE position >= lower(span) AND position < coalesce(upper(span), 9223372036854775807)
       ORDER BY position LIMIT max_rows) AS e
     LIMIT max_rows
   LOOP
     RETURN NEXT event;
-    max_bytes := max_bytes - octet_length(event.data) - octet_length(event.metadata) - octet_length(event.trace_state);
+    max_bytes := max_bytes - octet_length(event.data) - octet_length(event.texts);
     EXIT WHEN max_bytes <= 0;
   END LOOP;
 END $waybill$;

@@ -50,22 +50,23 @@ const appendSQL = `
 		END`
 
 // The statement's two inputs are single rows for one event, which is cheapest,
-// and arrays for more.
+// and arrays for more. In a select list unnest streams, where in FROM it would
+// copy each array to a store of its own.
 var (
-	appendOneSQL  = spellAppend("(SELECT %s)", "")
-	appendManySQL = spellAppend("unnest(%s)", "[]")
+	appendOneSQL  = spellAppend("$%d::%s")
+	appendManySQL = spellAppend("unnest($%d::%s[])")
 )
 
-func spellAppend(source, typeSuffix string) string {
+func spellAppend(value string) string {
 	placeholder := 1
 	input := func(columns string) string {
-		var names, values []string
+		var values []string
 		for column := range strings.SplitSeq(columns, ",") {
 			name, sqlType, _ := strings.Cut(strings.TrimSpace(column), " ")
 			placeholder++
-			names, values = append(names, name), append(values, fmt.Sprintf("$%d::%s%s", placeholder, sqlType, typeSuffix))
+			values = append(values, fmt.Sprintf(value+" AS %s", placeholder, sqlType, name))
 		}
-		return fmt.Sprintf(source+" AS input (%s)", strings.Join(values, ", "), strings.Join(names, ", "))
+		return "(SELECT " + strings.Join(values, ", ") + ") AS input"
 	}
 	return strings.NewReplacer("{counters}", input(counterColumns), "{events}", input(eventColumns)).Replace(appendSQL)
 }
@@ -149,8 +150,11 @@ func (e *entry) metadata() string {
 	if len(e.Metadata) == 0 {
 		return ""
 	}
-	encoded, _ := json.Marshal(e.Metadata) // a map of strings always encodes
-	return string(encoded)
+	var encoded strings.Builder
+	encoder := json.NewEncoder(&encoded)
+	encoder.SetEscapeHTML(false)   // or one byte could become six, past the limit that was checked
+	_ = encoder.Encode(e.Metadata) // a map of strings always encodes
+	return strings.TrimSuffix(encoded.String(), "\n")
 }
 
 func (e *entry) data() []byte {

@@ -20,14 +20,18 @@ var handOutbox = producer{
 	migrate: func(t *trial, pool *pgxpool.Pool) {
 		t.exec(pool, `CREATE TABLE outbox (
 			id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY, event_id uuid NOT NULL, topic text NOT NULL, type text NOT NULL,
-			tenant text NOT NULL, aggregate text NOT NULL, sequence int8 NOT NULL, payload bytea NOT NULL,
+			version int4 NOT NULL, source text NOT NULL, content_type text NOT NULL, tenant text NOT NULL, aggregate text NOT NULL,
+			sequence int8 NOT NULL, payload bytea NOT NULL, occurred_at timestamptz NOT NULL,
 			created_at timestamptz NOT NULL DEFAULT now())`)
 	},
 	open: func(_ *trial, pool *pgxpool.Pool) commitFunc {
-		columns := []string{"event_id", "topic", "type", "tenant", "aggregate", "sequence", "payload"}
+		columns := []string{"event_id", "topic", "type", "version", "source", "content_type", "tenant", "aggregate", "sequence", "payload", "occurred_at"}
 		return inPgxTx(pool, func(ctx context.Context, tx pgx.Tx, events []event) error {
 			_, err := tx.CopyFrom(ctx, pgx.Identifier{"outbox"}, columns, pgx.CopyFromRows(convert(events, func(e event) []any {
-				return []any{uuid.New(), e.topic, orderAccepted.Type(), e.Tenant, e.Aggregate, e.sequence, e.json()}
+				return []any{
+					uuid.New(), e.topic, orderAccepted.Type(), orderAccepted.Version(), source, contentType,
+					e.Tenant, e.Aggregate, e.sequence, e.json(), time.Now(),
+				}
 			})))
 			return err
 		})
@@ -62,7 +66,8 @@ func handRelay(batch int) relay {
 
 func relayBatch(ctx context.Context, tx pgx.Tx, batch int, to bus.Publisher) (moved int, err error) {
 	rows, _ := tx.Query(ctx, `
-		SELECT id, event_id::text, topic, type, tenant, aggregate, sequence::text, created_at, payload
+		SELECT id, event_id::text, topic, type, version::text, source, content_type, tenant, aggregate, sequence::text,
+			occurred_at, created_at, payload
 		FROM outbox ORDER BY id LIMIT $1 FOR UPDATE SKIP LOCKED`, batch)
 	var (
 		ids      = make([]int64, 0, batch)
@@ -71,13 +76,17 @@ func relayBatch(ctx context.Context, tx pgx.Tx, batch int, to bus.Publisher) (mo
 		id                                     int64
 		m                                      bus.Message
 		eventType, tenant, aggregate, sequence string
-		createdAt                              time.Time
+		version, from, format                  string
+		occurredAt, createdAt                  time.Time
 	)
-	_, err = pgx.ForEachRow(rows, []any{&id, &m.ID, &m.Topic, &eventType, &tenant, &aggregate, &sequence, &createdAt, &m.Body}, func() error {
+	_, err = pgx.ForEachRow(rows, []any{
+		&id, &m.ID, &m.Topic, &eventType, &version, &from, &format, &tenant, &aggregate, &sequence, &occurredAt, &createdAt, &m.Body,
+	}, func() error {
 		m.Key = tenant + "/" + aggregate
-		m.Headers = map[string]string{
-			"id": m.ID, "type": eventType, "tenant": tenant, "aggregate": aggregate,
-			"sequence": sequence, "time": createdAt.Format(time.RFC3339Nano),
+		m.Headers = map[string]string{ // the attributes of Waybill's messages
+			"specversion": "1.0", "id": m.ID, "type": eventType, "version": version, "source": from,
+			"content-type": format, "tenant": tenant, "aggregate": aggregate, "sequence": sequence,
+			"time": occurredAt.Format(time.RFC3339Nano), "appended": createdAt.Format(time.RFC3339Nano),
 		}
 		ids, messages = append(ids, id), append(messages, m)
 		return nil

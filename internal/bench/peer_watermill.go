@@ -72,6 +72,9 @@ func watermillPublish(tx wmsql.Tx, events []event, enveloped bool) error {
 	messages := convert(events, func(e event) *message.Message {
 		m := message.NewMessage(watermill.NewUUID(), e.json())
 		m.Metadata = e.metadata()
+		if enveloped { // the forwarder adds nothing, and every relay hands over the same attributes
+			m.Metadata["specversion"], m.Metadata["appended"] = "1.0", m.Metadata["time"]
+		}
 		return m
 	})
 	if enveloped {

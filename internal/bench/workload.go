@@ -11,7 +11,7 @@ import (
 	"github.com/parcelflow/waybill/envelope"
 )
 
-const source = "order-service"
+const source, contentType = "order-service", "application/json"
 
 // order is an event's data. N numbers the events of a workload from 0.
 type order struct {
@@ -94,10 +94,11 @@ func numberOf(body []byte) int {
 
 func (e event) draft() envelope.Draft { return definedOn(e.topic).New(e.Key, e.data) }
 
-// metadata is what the peers store beside an event's ID and data: no more than an inbox needs.
+// metadata is what the peers store beside an event's ID and data: the attributes that Waybill stores.
 func (e event) metadata() map[string]string {
 	return map[string]string{
-		"type": orderAccepted.Type(), "tenant": e.Tenant, "aggregate": e.Aggregate,
+		"type": orderAccepted.Type(), "version": strconv.Itoa(orderAccepted.Version()), "source": source,
+		"content-type": contentType, "tenant": e.Tenant, "aggregate": e.Aggregate,
 		"sequence": strconv.FormatInt(e.sequence, 10), "time": time.Now().UTC().Format(time.RFC3339Nano),
 	}
 }

@@ -74,7 +74,7 @@
 // oldest record. Do not share a group with another client library.
 //
 // The handler gets one batch at a time, with whatever has arrived from all the
-// member's partitions. Meanwhile the next batch is fetched, until 4 MiB are
+// member's partitions. Meanwhile the next batch is fetched, until 2 MiB are
 // waiting; each broker's last reply comes on top. Offsets of handled messages
 // are committed every 100 ms, before a rebalance and on shutdown. After a
 // handler's error, its messages come again with a growing pause. A rebalance

@@ -20,12 +20,12 @@ const (
 	// It adds no latency: the first byte ends the wait.
 	fetchWait = 500 * time.Millisecond
 	// Brokers exceed these limits only to send one batch that is larger.
-	fetchLimit          = 4 << 20
+	fetchLimit          = 2 << 20 // shared among the leaders
 	partitionFetchLimit = 1 << 20
 	// unpackLimit is where decoding a reply stops; the rest is fetched again.
-	unpackLimit = 16 << 20
-	// messageOverhead makes tiny messages count towards the limits.
-	messageOverhead = 128
+	unpackLimit = 8 << 20
+	// messageOverhead is about what a message and its map of headers take in memory.
+	messageOverhead = 1024
 )
 
 // reply is the outcome of one fetch.
@@ -34,6 +34,8 @@ type reply struct {
 	leader   string
 	wanted   offsets
 	failures map[partition]error
+	// otherLeaders share the limits, so that a large cluster takes no more memory.
+	otherLeaders int
 }
 
 // fetchResponse is kafka-go's, with the record batches left as bytes.
@@ -61,8 +63,8 @@ type fetchedPartition struct {
 
 // fetch reads from one leader. If a partition has no offset yet, it finds the
 // oldest instead.
-func (b *Bus) fetch(ctx context.Context, leader string, wanted offsets) *reply {
-	r := &reply{delivery: delivery{next: offsets{}}, leader: leader, wanted: wanted, failures: map[partition]error{}}
+func (b *Bus) fetch(ctx context.Context, leader string, wanted offsets, otherLeaders int) *reply {
+	r := &reply{delivery: delivery{next: offsets{}}, leader: leader, wanted: wanted, failures: map[partition]error{}, otherLeaders: otherLeaders}
 	exchange := func(c *conn) error { return r.fetchRecords(c, min(fetchWait, b.config.Timeout/2)) }
 	for _, offset := range wanted {
 		if offset < 0 {
@@ -113,7 +115,7 @@ func (r *reply) findOldest(c *conn) error {
 func (r *reply) fetchRecords(c *conn, wait time.Duration) error {
 	request := &fetch.Request{
 		ReplicaID: -1, SessionEpoch: -1, IsolationLevel: int8(kafkago.ReadCommitted),
-		MaxWaitTime: milliseconds(wait), MinBytes: 1, MaxBytes: fetchLimit,
+		MaxWaitTime: milliseconds(wait), MinBytes: 1, MaxBytes: int32(fetchLimit / (1 + r.otherLeaders)),
 	}
 	for topic, partitions := range byTopic(r.wanted, func(index int32, offset int64) (fetch.RequestPartition, bool) {
 		return fetch.RequestPartition{
@@ -168,7 +170,7 @@ func (r *reply) unpack(p partition, answer fetchedPartition) error {
 	}
 	aborted, aborting := answer.Aborted, map[int64]bool{}
 	slices.SortFunc(aborted, func(a, b fetch.ResponseTransaction) int { return cmp.Compare(a.FirstOffset, b.FirstOffset) })
-	for data := answer.Batches; r.size < unpackLimit; {
+	for data := answer.Batches; r.size < unpackLimit/(1+r.otherLeaders); {
 		b, rest, err := cutBatch(data)
 		if b == nil {
 			return err

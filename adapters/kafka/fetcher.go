@@ -12,7 +12,7 @@ import (
 )
 
 // readAhead is how many bytes may wait for the handler before fetching pauses.
-const readAhead = 4 << 20
+const readAhead = 2 << 20
 
 // delivery is fetched messages and the offsets that follow them. There may be
 // offsets without messages: transaction markers and compacted records have some.
@@ -38,6 +38,7 @@ type fetcher struct {
 	*subscription
 	cursors map[partition]*cursor
 	busy    map[string]bool // by leader
+	leaders int
 	ready   delivery
 }
 
@@ -83,9 +84,10 @@ func (f *fetcher) run(ctx context.Context, deliveries chan<- delivery) error {
 	replies := make(chan *reply)
 	for {
 		for leader, wanted := range f.claim() {
+			others := f.leaders - 1
 			fetching.Go(func() {
 				select {
-				case replies <- f.fetch(ctx, leader, wanted):
+				case replies <- f.fetch(ctx, leader, wanted, others):
 				case <-ctx.Done():
 				}
 			})
@@ -110,9 +112,12 @@ func (f *fetcher) run(ctx context.Context, deliveries chan<- delivery) error {
 }
 
 func (f *fetcher) follow(layout layout) {
+	leaders := map[string]bool{}
 	for p, c := range f.cursors {
 		c.leader = layout.leader(p)
+		leaders[c.leader] = true
 	}
+	f.leaders = len(leaders)
 }
 
 // claim returns what to fetch now from each idle leader, and marks it in flight.

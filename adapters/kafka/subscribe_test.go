@@ -234,7 +234,7 @@ func TestFetchingOverlapsHandlingWithinABound(t *testing.T) {
 	var sizes []int
 	stop := kafkatest.Subscribe(t, b, func(ctx context.Context, batch []bus.Message) error {
 		if sizes = append(sizes, len(batch)); len(sizes) == 1 {
-			assert.NoError(t, fetches.Wait(ctx, 4))
+			assert.NoError(t, fetches.Wait(ctx, 3))
 			assert.NoError(t, heartbeats.Wait(ctx, heartbeats.Hits()+2)) // time to fetch too much
 			assert.Zero(t, s.committed("group", "orders", 0))
 		}
@@ -243,7 +243,7 @@ func TestFetchingOverlapsHandlingWithinABound(t *testing.T) {
 	journal.Expect(t, messages)
 	stop()
 	assert.Greater(t, sizes[1], 150, "what several fetches brought is one batch")
-	assert.Less(t, slices.Max(sizes), 600, "a batch is 4 MiB and one reply at most")
+	assert.Less(t, slices.Max(sizes), 400, "a batch is 2 MiB and one reply at most")
 }
 
 func TestSubscribeReturnsWhatWaitingCannotMend(t *testing.T) {

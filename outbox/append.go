@@ -14,6 +14,7 @@ import (
 
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/ident"
+	"github.com/parcelflow/waybill/internal/schema"
 )
 
 // appendSQL bumps the counters, and only then inserts the events, which draw
@@ -40,8 +41,7 @@ const appendSQL = `
 		occurred_at, stream, event_version, closes_stream, event_id, event_type,
 		$1::text, topic, tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state,
 		correlation_id, causation_id, metadata, data
-	FROM (SELECT array_agg(last_sequence) AS lasts FROM counted) AS counted, {events},
-		LATERAL (SELECT lasts[counter] - later AS next) AS numbered
+	FROM {events}, LATERAL ({next}) AS numbered (next)
 	RETURNING coalesce(sequence, 0), appended_at, CASE
 		WHEN position < (SELECT frontier FROM waybill.checkpoint WHERE waybill.by_index(id) ORDER BY id DESC LIMIT 1)
 			THEN waybill.fail('WB004', 'the position sequence is behind the checkpoint') IS NULL
@@ -49,15 +49,22 @@ const appendSQL = `
 			THEN set_config('synchronous_commit', 'on', true) IS NULL
 		END`
 
-// The statement's two inputs are single rows for one event, which is cheapest,
-// and arrays for more. In a select list unnest streams, where in FROM it would
-// copy each array to a store of its own.
-var (
-	appendOneSQL  = spellAppend("$%d::%s")
-	appendManySQL = spellAppend("unnest($%d::%s[])")
-)
+// appendStatements is appendSQL for each kind of input. For one event, most of
+// the server's time goes into setting up the plan, so that has no array in it.
+type appendStatements struct{ one, unsequenced, many string }
 
-func spellAppend(value string) string {
+func newAppendStatements(s *schema.Schema) appendStatements {
+	// In a select list unnest streams, where in FROM it would first copy each array.
+	const single, array = "$%d::%s", "unnest($%d::%s[])"
+	return appendStatements{
+		one:         s.SQL(spellAppend(single, `SELECT last_sequence FROM counted`)),
+		unsequenced: s.SQL(spellAppend(single, `SELECT NULL::int8`)),
+		many: s.SQL(spellAppend(array,
+			`SELECT lasts[counter] - later FROM (SELECT array_agg(last_sequence) AS lasts FROM counted) AS counted`)),
+	}
+}
+
+func spellAppend(value, next string) string {
 	placeholder := 1
 	input := func(columns string) string {
 		var values []string
@@ -68,7 +75,7 @@ func spellAppend(value string) string {
 		}
 		return "(SELECT " + strings.Join(values, ", ") + ") AS input"
 	}
-	return strings.NewReplacer("{counters}", input(counterColumns), "{events}", input(eventColumns)).Replace(appendSQL)
+	return strings.NewReplacer("{counters}", input(counterColumns), "{events}", input(eventColumns), "{next}", next).Replace(appendSQL)
 }
 
 // counter is what one append does to one stream.
@@ -216,9 +223,11 @@ func (w *Writer) prepare(ctx context.Context, drafts []envelope.Draft) (*appendi
 	}
 	counters = append(counters, unsequenced) // it adds 0, so the statement leaves it out
 
-	a, many := &appending{sql: w.oneSQL, events: events}, len(events) > 1
+	a, many := &appending{sql: w.statements.one, events: events}, len(events) > 1
 	if many {
-		a.sql = w.manySQL
+		a.sql = w.statements.many
+	} else if drafts[0].Unsequenced {
+		a.sql = w.statements.unsequenced
 	}
 	a.args = append(make([]any, 0, 27), w.config.Source)
 	a.args = eventArgs(counterArgs(a.args, counters, many), entries, many)

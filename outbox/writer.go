@@ -35,9 +35,9 @@ type WriterConfig struct {
 // Writer appends events inside its caller's transaction. It holds no
 // connection, and is safe for concurrent use.
 type Writer struct {
-	config          WriterConfig
-	tracer          trace.Tracer
-	oneSQL, manySQL string
+	config     WriterConfig
+	tracer     trace.Tracer
+	statements appendStatements
 }
 
 var uriCharacters = regexp.MustCompile(`^[\w\-.~:/?#\[\]@!$&'()*+,;=%]+$`)
@@ -60,7 +60,7 @@ func NewWriter(config WriterConfig) (*Writer, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Writer{config: config, tracer: newTracer(config.TracerProvider), oneSQL: s.SQL(appendOneSQL), manySQL: s.SQL(appendManySQL)}, nil
+	return &Writer{config: config, tracer: newTracer(config.TracerProvider), statements: newAppendStatements(s)}, nil
 }
 
 // Append stores events in tx with one statement, and returns them as stored.

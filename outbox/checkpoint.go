@@ -3,6 +3,7 @@ package outbox
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -59,10 +60,11 @@ type ledger struct {
 	token  pgtype.UUID
 	broken error
 
-	mu           sync.Mutex
-	pending      spans
-	unsaved      []acceptance
-	noted, saved int // calls to note, and how many of them are in a checkpoint
+	mu      sync.Mutex
+	pending spans
+	// unsaved has a list for each note that is in no checkpoint yet.
+	unsaved       [][]acceptance
+	unsavedEvents int
 }
 
 func loadLedger(ctx context.Context, db *database, holder pgtype.UUID) (*ledger, error) {
@@ -88,9 +90,9 @@ func (l *ledger) currentPending() spans {
 // note keeps progress for a later checkpoint. Losing it only repeats a publish.
 func (l *ledger) note(ctx context.Context, p progress) error {
 	l.mu.Lock()
-	l.pending, l.unsaved = p.pending, append(l.unsaved, p.accepted...)
-	l.noted++
-	tooMuch := len(l.unsaved) >= maxUnsaved
+	l.pending, l.unsaved = p.pending, append(l.unsaved, p.accepted)
+	l.unsavedEvents += len(p.accepted)
+	tooMuch := l.unsavedEvents >= maxUnsaved
 	l.mu.Unlock()
 	if tooMuch {
 		return l.save(ctx, progress{})
@@ -120,9 +122,9 @@ func (l *ledger) save(ctx context.Context, p progress) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
 	l.mu.Lock()
-	pending, unsaved, noted := l.pending, l.unsaved, l.noted
+	pending, unsaved, events := l.pending, slices.Clip(l.unsaved), l.unsavedEvents
 	l.mu.Unlock()
-	if l.broken != nil || noted == l.saved && p.also == nil {
+	if l.broken != nil || len(unsaved) == 0 && p.also == nil {
 		return l.broken
 	}
 	if p.pending != nil {
@@ -139,7 +141,7 @@ func (l *ledger) save(ctx context.Context, p progress) error {
 		SELECT CASE WHEN NOT EXISTS (SELECT FROM advanced) THEN waybill.fail('WB011', 'another relay has taken over') END
 		FROM waybill.require_server($7::text)`,
 		l.id, l.token, token, pending.frontier(), pending.String(), l.holder, l.server)
-	addEvidence(b, l.id+1, unsaved, p.accepted)
+	addEvidence(b, l.id+1, append(unsaved, p.accepted))
 	if p.also != nil {
 		p.also(b)
 	}
@@ -151,17 +153,17 @@ func (l *ledger) save(ctx context.Context, p progress) error {
 		return err
 	}
 
-	l.id, l.token, l.saved = l.id+1, token, noted
+	l.id, l.token = l.id+1, token
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.unsaved = l.unsaved[len(unsaved):]
+	l.unsaved, l.unsavedEvents = slices.Delete(l.unsaved, 0, len(unsaved)), l.unsavedEvents-events
 	if p.pending != nil {
 		l.pending = p.pending
 	}
 	return nil
 }
 
-func addEvidence(b *batch, checkpoint int64, lists ...[]acceptance) {
+func addEvidence(b *batch, checkpoint int64, lists [][]acceptance) {
 	type row struct {
 		offsets   []int16
 		ages      []int32

@@ -1,0 +1,158 @@
+//go:build linux
+
+package limits_test
+
+import (
+	"flag"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"github.com/twmb/franz-go/pkg/kfake"
+
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/devserver/devkafka"
+	"github.com/parcelflow/waybill/internal/pgtest"
+	"github.com/parcelflow/waybill/outbox"
+)
+
+const maxResidentBytes = 100_000_000
+
+var full = flag.Bool("full", false, "use five million events for the backlog, and a million behind the stuck stream")
+
+func sized(small, large int) int {
+	if *full {
+		return large
+	}
+	return small
+}
+
+// site is a database with an outbox and an inbox, and a broker between them.
+type site struct {
+	t    *testing.T
+	pool *pgxpool.Pool
+	job  job
+}
+
+func newSite(t *testing.T) *site {
+	t.Parallel()
+	broker, err := devkafka.Start(devkafka.Config{Topics: []string{noted.Topic()}, Partitions: 12}, kfake.NumBrokers(3))
+	require.NoError(t, err)
+	t.Cleanup(broker.Close)
+	dsn := pgtest.Database(t)
+	s := &site{t: t, pool: pgtest.Connect(t, dsn), job: job{DSN: dsn, Brokers: broker.ListenAddrs()}}
+	require.NoError(t, outbox.Migrate(t.Context(), s.pool, outbox.DefaultSchema))
+	require.NoError(t, inbox.Migrate(t.Context(), s.pool, inbox.DefaultSchema))
+	pgtest.Exec(t, s.pool, `CREATE TABLE effects (event_id text)`)
+	return s
+}
+
+// fill adds events that take turns among new streams, or continue the stuck one.
+func (s *site) fill(name string, events, streams, dataBytes int) {
+	s.t.Helper()
+	_, err := s.pool.Exec(s.t.Context(), `
+		INSERT INTO waybill.events (sequence, occurred_at, stream, event_version, closes_stream, event_id, event_type, source, topic,
+			tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata, data)
+		SELECT before + n / $3::int + 1, now(), md5(aggregate)::uuid, 1, false, $1::text || '-' || lpad((before + n)::text, 9, '0'),
+			'Noted', 'shop', 'orders', 'tn-a', aggregate, 'application/json', '', '', '', '', '', '', $4::bytea
+		FROM (SELECT coalesce(max(sequence), 0) AS before FROM waybill.events WHERE stream = md5($1::text)::uuid) AS so_far,
+			generate_series(0, $2::int - 1) AS n,
+			LATERAL (SELECT CASE WHEN $3::int = 1 THEN $1::text ELSE $1::text || '-' || n % $3::int END AS aggregate) AS named`,
+		name, events, streams, []byte(`"`+strings.Repeat("x", dataBytes-2)+`"`))
+	require.NoError(s.t, err)
+}
+
+func (s *site) count(from string) int {
+	s.t.Helper()
+	var n int
+	require.NoError(s.t, s.pool.QueryRow(s.t.Context(), `SELECT count(*) FROM `+from).Scan(&n))
+	return n
+}
+
+// rowsRead waits for other sessions to end, which is when they have surely reported.
+func (s *site) rowsRead() int {
+	s.pool.Reset()
+	pgtest.Eventually(s.t, func() bool {
+		return s.count(`pg_stat_activity WHERE datname = current_database() AND backend_type = 'client backend'`) == 1
+	})
+	return pgtest.Value[int](s.t, s.pool, `
+		SELECT sum(seq_tup_read + coalesce((SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid), 0))::int8
+		FROM pg_stat_user_tables t`)
+}
+
+// measure runs a job within the memory limit, and returns how many rows it read. Unlike its time, that does not
+// depend on what else the machine is doing.
+func (s *site) measure(what string, events int, j job) int {
+	s.t.Helper()
+	before := s.rowsRead()
+	used := j.run(s.t)
+	rows := s.rowsRead() - before
+	s.t.Logf("%s: %d events in %s, %.1f rows read per event, peak %d MB",
+		what, events, used.Took.Round(time.Millisecond), float64(rows)/float64(events), used.PeakBytes/1e6)
+	if !raceDetector { // whose shadow memory would count
+		assert.Less(s.t, used.PeakBytes, int64(maxResidentBytes), what)
+	}
+	return rows
+}
+
+func (s *site) relay(what string, events int) int { return s.measure("relay, "+what, events, s.job) }
+
+func (s *site) consume(what string, events int) int {
+	j := s.job
+	j.Consume = int64(events)
+	return s.measure("consumer, "+what, events, j)
+}
+
+func TestBacklogDrainsInBoundedMemory(t *testing.T) {
+	s, events := newSite(t), sized(50_000, 5_000_000)
+	s.fill("order", events, events/50, 100)
+	s.relay("backlog", events)
+	s.consume("backlog", events)
+	assert.Equal(t, events, s.count(`effects`))
+}
+
+func TestBacklogOfLargeEventsDrainsInBoundedMemory(t *testing.T) {
+	s, events := newSite(t), sized(150, 1_000)
+	s.fill("order", events, events/5, 900_000)
+	s.relay("large events", events)
+	s.consume("large events", events)
+	assert.Equal(t, events, s.count(`effects`))
+}
+
+// passStuckStream has one process deal with other streams, then one park a stream's events, then one deal with other
+// streams again while the stuck one still grows.
+func (s *site) passStuckStream(firstBytes int, pass func(what string, events int) int) (live int) {
+	live, behind := sized(2_000, 50_000), sized(10_000, 1_000_000)
+	s.fill("before", live, live/10, 100)
+	before := pass("other streams before", live)
+
+	s.fill(stuck, 1, 1, firstBytes)
+	s.fill(stuck, behind, 1, 100)
+	pass("parking", 1+behind)
+
+	s.fill(stuck, 10, 1, 100)
+	s.fill("after", live, live/10, 100)
+	after := pass("other streams after", 10+live)
+	assert.Less(s.t, after, 2*before+behind/2, "other streams must not pay for the parked events")
+	assert.Equal(s.t, 1, s.count(`waybill.parked WHERE state = 'quarantined'`))
+	assert.Equal(s.t, behind+10, s.count(`waybill.parked WHERE state <> 'quarantined' AND closed_at IS NULL`))
+	return 2 * live
+}
+
+func TestStreamStuckInTheRelayCostsOthersNothing(t *testing.T) {
+	s := newSite(t)
+	live := s.passStuckStream(2_000_000, s.relay) // too large for the broker
+	assert.Equal(t, live, s.count(`waybill.publications, unnest(offsets)`))
+}
+
+func TestStreamStuckInAConsumerCostsOthersNothing(t *testing.T) {
+	s := newSite(t)
+	live := s.passStuckStream(100, func(what string, events int) int {
+		s.job.run(t)
+		return s.consume(what, events)
+	})
+	assert.Equal(t, live, s.count(`effects`))
+}

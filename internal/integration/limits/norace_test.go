@@ -1,0 +1,5 @@
+//go:build linux && !race
+
+package limits_test
+
+const raceDetector = false

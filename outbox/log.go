@@ -17,7 +17,7 @@ import (
 // One read stops at either limit, so memory does not depend on the backlog.
 const (
 	maxReadRows  = 2000
-	maxReadBytes = 4 << 20
+	maxReadBytes = 2 << 20
 )
 
 // record is one row of the log, on its way to the broker.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/Shopify/toxiproxy/v2"
 	"github.com/Shopify/toxiproxy/v2/toxics"
+	"github.com/cenkalti/backoff/v5"
 	"github.com/rs/zerolog"
 
 	"github.com/parcelflow/waybill/internal/integration/servers"
@@ -49,7 +50,7 @@ func init() { toxics.Register("weather", new(weather)) }
 func (w *weather) Pipe(stub *toxics.ToxicStub) {
 	defer func() {
 		stub.Close()
-		for range stub.Input { //nolint:revive // drained, so that the link's reader can end
+		for range stub.Input { // drained, so that the link's reader can end
 		}
 	}()
 	era := w.era.Load()
@@ -88,7 +89,14 @@ func newRoute(upstream string) (*route, error) {
 		}
 		*field = added.Toxic.(*weather)
 	}
-	return r, r.proxy.Start()
+	return r, r.listen()
+}
+
+// listen tries more than once, since a child that is between fork and exec still holds a listener that was just closed.
+func (r *route) listen() error {
+	_, err := backoff.Retry(context.Background(), func() (struct{}, error) { return struct{}{}, r.proxy.Start() },
+		backoff.WithBackOff(backoff.NewConstantBackOff(10*time.Millisecond)), backoff.WithMaxElapsedTime(10*time.Second))
+	return err
 }
 
 // cut closes every connection, and refuses new ones for a while.
@@ -97,13 +105,15 @@ func (r *route) cut(ctx context.Context, d time.Duration) error {
 	defer r.mu.Unlock()
 	r.proxy.Stop()
 	retry.Sleep(ctx, d)
-	return r.proxy.Start()
+	return r.listen()
 }
 
 func (r *route) redirect(upstream string) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.proxy.Update(&toxiproxy.Proxy{Listen: r.addr, Upstream: upstream, Enabled: true})
+	r.proxy.Stop()
+	r.proxy.Upstream = upstream
+	return r.listen()
 }
 
 func (r *route) slow(ctx context.Context, by, d time.Duration) {

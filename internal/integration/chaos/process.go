@@ -124,10 +124,11 @@ func retire(processes []*process, signal syscall.Signal) (err error) {
 		p.signal(signal)
 	}
 	const patience = 30 * time.Second
+	deadline := time.Now().Add(patience)
 	for _, p := range processes {
 		select {
 		case <-p.done:
-		case <-time.After(patience):
+		case <-time.After(max(time.Until(deadline), time.Second)):
 			p.signal(syscall.SIGQUIT) // for the stacks in its log
 			time.Sleep(time.Second)
 			p.signal(syscall.SIGKILL)

@@ -119,12 +119,16 @@ func (w *world) lag(ctx context.Context) (most int64, err error) {
 	return most, err
 }
 
-// pace slows the writers down while a consumer is far behind. While the broker is down they keep their pace.
+// pace slows the writers down while a consumer is far behind, or the broker has been down for a while.
 func (w *world) pace(ctx context.Context) {
+	lastAnswer := time.Now()
 	for progress := time.Tick(30 * time.Second); retry.Sleep(ctx, 500*time.Millisecond); {
 		lag, err := w.lag(ctx)
-		if err == nil && lag > maxLag {
-			err = os.WriteFile(w.holdFile(), nil, 0o600)
+		if err == nil {
+			lastAnswer = time.Now()
+		}
+		if lag > maxLag || time.Since(lastAnswer) > 3*time.Second {
+			err = errors.Join(err, os.WriteFile(w.holdFile(), nil, 0o600))
 		} else if err == nil {
 			err = os.RemoveAll(w.holdFile())
 		}

@@ -17,6 +17,8 @@ type plant struct {
 	name string
 	// The checker must report this. Running out of time does not count.
 	caughtAs check.Kind
+	// faults are those that bring it out. The whole mix would leave a short run little time in which events flow.
+	faults string
 	// The method is the only one of its name and receiver in the package. Its new name ends in "Sound".
 	pkg, receiver, method string
 	source                string
@@ -24,7 +26,7 @@ type plant struct {
 
 var plants = []plant{
 	{
-		name: "holes-retired-on-a-timeout", caughtAs: check.SkippedInLog,
+		name: "holes-retired-on-a-timeout", caughtAs: check.SkippedInLog, faults: "delay",
 		pkg: "outbox", receiver: "reader", method: "watchHolders",
 		source: `import ("context"; "time")
 			func (r *reader) watchHolders(context.Context) error {
@@ -33,7 +35,7 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "checkpoint-before-publish", caughtAs: check.SkippedInLog,
+		name: "checkpoint-before-publish", caughtAs: check.SkippedInLog, faults: "relay|broker cut",
 		pkg: "outbox", receiver: "term", method: "deliver",
 		source: `import ("cmp"; "context")
 			func (t *term) deliver(ctx context.Context, read reading) error {
@@ -44,7 +46,7 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer,
+		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer, faults: "SIGKILL",
 		pkg: "inbox", receiver: "Consumer", method: "Deliver",
 		source: `import ("context"; "slices"; "github.com/parcelflow/waybill/bus")
 			var batchInWork = make(chan struct{}, 1)
@@ -58,7 +60,7 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "receipt-outside-the-transaction", caughtAs: check.SkippedByConsumer,
+		name: "receipt-outside-the-transaction", caughtAs: check.SkippedByConsumer, faults: "terminated|COMMIT|database cut",
 		pkg: "inbox", receiver: "group", method: "queueLock",
 		source: `import "github.com/jackc/pgx/v5"
 			func (g *group) queueLock(batch *pgx.Batch) {

@@ -19,49 +19,49 @@ import (
 func (w *world) lanes() []lane {
 	return []lane{
 		{rest: 3 * time.Second, faults: []fault{
-			{"process: SIGKILL of a writer or the operator", 5, w.signalling(syscall.SIGKILL, writerJob, operatorJob)},
-			{"process: SIGKILL of a relay", 6, w.signalling(syscall.SIGKILL, relayJob)},
+			{"process: SIGKILL of a writer or the operator", 16, w.signalling(syscall.SIGKILL, writerJob, operatorJob)},
+			{"process: SIGKILL of a relay", 14, w.signalling(syscall.SIGKILL, relayJob)},
 			{"process: SIGKILL of a consumer", 2, w.signalling(syscall.SIGKILL, consumerJob)},
-			{"process: SIGSTOP of the active relay", 4, w.freezeActiveRelay},
+			{"process: SIGSTOP of the active relay", 8, w.freezeActiveRelay},
 			{"process: SIGSTOP of a consumer", 1, w.freezeConsumer},
 		}},
 		{rest: 5 * time.Second, faults: []fault{
-			{"postgres: immediate stop", 2, w.crashPostgres},
-			{"postgres: terminated backends", 8, w.terminateBackends},
-			{"postgres: full pool", 6, w.fillPool},
-			{"postgres: read-only", 3, w.turnReadOnly},
+			{"postgres: immediate stop", 3, w.crashPostgres},
+			{"postgres: terminated backends", 30, w.terminateBackends},
+			{"postgres: full pool", 18, w.fillPool},
+			{"postgres: read-only", 8, w.turnReadOnly},
 			{"postgres: failover", 1, w.failOver},
 		}},
 		{rest: 4 * time.Second, faults: []fault{
 			{"broker: restart", 1, w.restartBroker},
-			{"broker: rebalance", 4, w.signalling(syscall.SIGTERM, consumerJob)},
-			{"broker: acknowledgement lost", 16, func(ctx context.Context, _ *strike) error {
+			{"broker: rebalance", 8, w.signalling(syscall.SIGTERM, consumerJob)},
+			{"broker: acknowledgement lost", 70, func(ctx context.Context, _ *strike) error {
 				return w.brokerRoute.replies.spring(ctx, isProduceReply, false)
 			}},
-			{"network: broker cut", 3, func(ctx context.Context, s *strike) error { return w.brokerRoute.cut(ctx, s.upTo(time.Second)) }},
-			{"network: broker delay", 4, func(ctx context.Context, s *strike) error { return delay(ctx, s, w.brokerRoute) }},
+			{"network: broker cut", 6, func(ctx context.Context, s *strike) error { return w.brokerRoute.cut(ctx, s.upTo(time.Second)) }},
+			{"network: broker delay", 14, func(ctx context.Context, s *strike) error { return delay(ctx, s, w.brokerRoute) }},
 			{"network: broker goes silent", 1, func(context.Context, *strike) error { w.brokerRoute.silence(); return nil }},
 		}},
 		{rest: 1500 * time.Millisecond, faults: []fault{
-			{"network: database cut", 15, func(ctx context.Context, s *strike) error {
+			{"network: database cut", 50, func(ctx context.Context, s *strike) error {
 				return s.target(w.processes).route.cut(ctx, s.upTo(time.Second))
 			}},
-			{"network: database delay", 10, func(ctx context.Context, s *strike) error { return delay(ctx, s, s.target(w.processes).route) }},
+			{"network: database delay", 30, func(ctx context.Context, s *strike) error { return delay(ctx, s, s.target(w.processes).route) }},
 			{"network: database goes silent", 1, func(_ context.Context, s *strike) error {
 				s.target(w.doing(writerJob, relayJob, consumerJob)).route.silence()
 				return nil
 			}},
-			{"network: cut as COMMIT is sent", 6, func(ctx context.Context, s *strike) error {
+			{"network: cut as COMMIT is sent", 30, func(ctx context.Context, s *strike) error {
 				return s.target(w.doing(writerJob)).route.requests.spring(ctx, isCommitRequest, true)
 			}},
-			{"network: reply to COMMIT lost", 24, func(ctx context.Context, s *strike) error {
+			{"network: reply to COMMIT lost", 100, func(ctx context.Context, s *strike) error {
 				return s.target(w.doing(writerJob, relayJob, consumerJob)).route.replies.spring(ctx, isCommitReply, false)
 			}},
 		}},
 		{rest: 5 * time.Second, faults: []fault{
-			{"poison: garbage on the topic", 10, w.produceGarbage},
-			w.poison(check.BadBytes, 10), w.poison(check.TooLarge, 10), w.poison(check.Fails, 10),
-			w.poison(check.Panics, 10), w.poison(check.Hangs, 5), w.poison(check.Exits, 1),
+			{"poison: garbage on the topic", 40, w.produceGarbage},
+			w.poison(check.BadBytes, 40), w.poison(check.TooLarge, 40), w.poison(check.Fails, 30),
+			w.poison(check.Panics, 30), w.poison(check.Hangs, 10), w.poison(check.Exits, 1),
 		}},
 	}
 }

@@ -45,7 +45,7 @@ func main() {
 	flag.Uint64Var(&o.seed, "seed", 0, "fixes the plan of faults (default: a random one)")
 	flag.DurationVar(&o.duration, "duration", 40*time.Second, "how long to inject faults; longer if some kind has not had its turn by then")
 	flag.DurationVar(&o.settle, "settle", time.Minute, "how soon after the last fault every event must be dealt with")
-	flag.IntVar(&o.rate, "rate", 2500, "the most events to write per second; writers also wait for consumers that are far behind")
+	flag.IntVar(&o.rate, "rate", 4000, "the most events to write per second; writers also wait for consumers that are far behind")
 	flag.StringVar(&o.faults, "faults", "", "inject only the faults whose names match this regular expression")
 	flag.Parse()
 	if o.seed == 0 {

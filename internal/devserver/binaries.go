@@ -100,8 +100,15 @@ func supervisorPath(ctx context.Context) (string, error) {
 	if path := os.Getenv("EP_SUPERVISOR"); path != "" {
 		return path, nil
 	}
+	// An interrupted go command leaves its work folder behind.
+	scratch, err := os.MkdirTemp(os.Getenv("GOTMPDIR"), "waybill-build-")
+	if err != nil {
+		return "", err
+	}
+	defer os.RemoveAll(scratch)
 	var stderr bytes.Buffer
 	build := exec.CommandContext(ctx, "go", "tool", "-n", "embedded-postgres")
+	build.Env = append(os.Environ(), "GOTMPDIR="+scratch)
 	build.Stderr = &stderr
 	// The tool is declared by this file's module, and the caller may be in another.
 	if _, file, _, _ := runtime.Caller(0); filepath.IsAbs(file) {

@@ -66,9 +66,11 @@ type usage struct {
 	Took      time.Duration
 }
 
-// self returns a command that runs this binary, and dies with it.
+// self returns a command that runs this binary, and dies with it or at a deadline.
 func self(t *testing.T, variable string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(t.Context(), os.Args[0], args...)
+	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(sized(1, 30))*pgtest.Patience)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, os.Args[0], args...)
 	cmd.Env = append(os.Environ(), variable)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd

@@ -3,9 +3,10 @@ package recovery_test
 import (
 	"context"
 	"fmt"
-	"strings"
+	"path/filepath"
 	"testing"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -94,19 +95,25 @@ func TestRelayNoticesARestoreInPlace(t *testing.T) {
 	dsn, broker := pgtest.Database(t), membus.New()
 	producer, consumer := rig.New(t, dsn), rig.New(t, pgtest.Database(t))
 	consumer.RunConsumer(broker, inbox.Config{})
-	producer.RunRelay(broker)
+	relaying := rig.Open(t, dsn, func(c *pgxpool.Config) { c.MaxConns = 1 })
+	relaying.RunRelay(broker)
 	producer.Append("a1")
 	consumer.AwaitEffects("a1")
-	file := dump(t, dsn)
+	script := filepath.Join(t.TempDir(), "data.sql")
+	output, err := tool(t, "pg_dump", "--data-only", "--file", script, "--dbname", dsn)
+	require.NoError(t, err, "%s", output)
 	producer.Append("b1", "b2", "b3")
 	consumer.AwaitEffects("a1", "b1", "b2", "b3")
 	pgtest.Eventually(t, func() bool { return pgtest.Value[int](t, producer.Pool, `SELECT waybill.frontier()`) == 5 })
 
-	pgtest.Eventually(t, func() bool {
-		output, err := tool(t, "pg_restore", "--clean", "--single-transaction", "--dbname", dsn, file)
-		require.True(t, err == nil || strings.Contains(string(output), "deadlock"), "%s", output)
-		return err == nil
-	})
+	// The relay sleeps through it. A statement that met the restore would fail, and so tell it.
+	onlyConnection, err := relaying.Pool.Acquire(t.Context())
+	require.NoError(t, err)
+	tables := pgtest.Value[string](t, producer.Pool, `SELECT string_agg('waybill.' || tablename, ', ') FROM pg_tables WHERE schemaname = 'waybill'`)
+	output, err = tool(t, "psql", "--no-psqlrc", "--single-transaction", "--set", "ON_ERROR_STOP=1", "--dbname", dsn,
+		"--command", "TRUNCATE "+tables, "--file", script)
+	onlyConnection.Release()
+	require.NoError(t, err, "%s", output)
 	producer.Append("c1")
 	consumer.AwaitEffects("a1", "b1", "b2", "b3", "c1")
 }

@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -35,6 +37,10 @@ func (s *stage) createTopics(ctx context.Context) error {
 	transport := &kafkago.Transport{}
 	s.onClose(func(context.Context) error { transport.CloseIdleConnections(); return nil })
 	admin := &kafkago.Client{Addr: kafkago.TCP(addrs...), Transport: transport, Timeout: s.patience}
+	// CreateTopics would say only that no broker is available.
+	if _, err := admin.Metadata(ctx, &kafkago.MetadataRequest{}); err != nil {
+		return fmt.Errorf("no broker answers at %s: %w", strings.Join(addrs, ", "), err)
+	}
 	for topic, groups := range app.Topics() {
 		topic = s.prefix + topic
 		created, err := admin.CreateTopics(context.WithoutCancel(ctx), &kafkago.CreateTopicsRequest{
@@ -62,18 +68,27 @@ func (s *stage) createTopics(ctx context.Context) error {
 	return nil
 }
 
-// demoBroker gives a run its own topics and groups, and loses events when told to. A service would use kafka.Bus as it is.
+// demoBroker gives a run its own topics and groups, and loses or mislabels orders when told to.
+// A service would use kafka.Bus as it is.
 type demoBroker struct {
 	kafka  *kafka.Bus
 	prefix string
-	losing atomic.Bool
+
+	losing, mislabelling atomic.Bool
 }
 
 func (b *demoBroker) Publish(ctx context.Context, messages []bus.Message) []bus.Result {
 	if b.losing.Load() && messages[0].Topic == events.Orders {
 		return make([]bus.Result, len(messages))
 	}
-	return b.kafka.Publish(ctx, retopic(messages, func(topic string) string { return b.prefix + topic }))
+	own := retopic(messages, func(topic string) string { return b.prefix + topic })
+	if b.mislabelling.Load() && messages[0].Topic == events.Orders {
+		for i := range own {
+			own[i].Headers = maps.Clone(own[i].Headers)
+			own[i].Headers["ce_eventversion"] = "2"
+		}
+	}
+	return b.kafka.Publish(ctx, own)
 }
 
 func (b *demoBroker) Subscribe(ctx context.Context, sub bus.Subscription, handle func(context.Context, []bus.Message) error) error {

@@ -45,7 +45,7 @@ func (s *script) deliverTwice(ctx context.Context, o order.Order) {
 	s.say("\n2. A duplicate delivery")
 	s.say("   Alice repeats her request with the same key, and the broker delivers %s a second time.", eventID(o))
 	again := must(s.client("alice").Place(ctx, "checkout-1", parcel("NL")))
-	expect(ctx, s, "same order", o.ID, func() string { return again.ID })
+	confirm(s, "same order", o.ID, again.ID)
 	s.republish(ctx, o)
 	expectDuplicate := func(admin *inbox.Admin, consumer string) {
 		expect(ctx, s, consumer, "saw the duplicate", func() string {
@@ -65,15 +65,10 @@ func (s *script) deliverTwice(ctx context.Context, o order.Order) {
 func (s *script) loseAnEvent(ctx context.Context) {
 	s.say("\n3. A gap holds one stream, and no other")
 	s.say("   The broker loses an order's first event. Its second, the cancellation, arrives.")
-	s.broker.losing.Store(true)
-	o := s.place(ctx, "alice", parcel("FR"))
-	await(ctx, s, eventID(o), outbox.Published, func() outbox.State { return s.publication(ctx, o).State })
-	s.broker.losing.Store(false)
+	o := s.placeDuring(ctx, &s.broker.losing, parcel("FR"))
 	must(s.client("alice").Cancel(ctx, o.ID))
 	gap := s.expectLetter(ctx, o, deadletter.Quarantined, deadletter.SequenceGap)
-	expect(ctx, s, "sequence", "expected 1, observed 2", func() string {
-		return fmt.Sprintf("expected %d, observed %d", gap.ExpectedSequence, gap.Sequence)
-	})
+	confirm(s, "sequence", "expected 1, observed 2", fmt.Sprintf("expected %d, observed %d", gap.ExpectedSequence, gap.Sequence))
 	s.say("   Bob of tn-b places an order meanwhile.")
 	s.expectOrder(ctx, s.place(ctx, "bob", parcel("DE")), app.Fulfilled)
 	s.expectOrder(ctx, o, app.Progress{Order: order.Cancelled})
@@ -86,7 +81,9 @@ func (s *script) loseAnEvent(ctx context.Context) {
 func (s *script) sendUnknownVersion(ctx context.Context) {
 	s.say("\n4. A version that a consumer does not know")
 	s.say("   An express order is OrderAccepted v2. Notification can read that, and Fulfillment cannot yet.")
-	o := s.place(ctx, "alice", expressParcel())
+	express := parcel("DE")
+	express.Express = true
+	o := s.place(ctx, "alice", express)
 	s.expectLetter(ctx, o, deadletter.Quarantined, deadletter.UnsupportedVersion)
 	s.expectOrder(ctx, o, onlyConfirmed)
 	s.say("   Fulfillment's new release is deployed, and picks the event up by itself.")

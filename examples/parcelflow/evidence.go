@@ -29,20 +29,21 @@ func (s *script) showEvidence(ctx context.Context, o order.Order) {
 
 	s.field("Order", "%s of tenant %s, placed by %s", event.AggregateID, event.TenantID, actor)
 	s.field("Environment", "demo, in %s*", s.prefix)
-	s.field("State", "expected %s, observed %s", order.FulfillmentStarted, await(ctx, s, "the state", order.FulfillmentStarted, func() string { return state }))
+	s.field("State", "expected %s, observed %s", order.FulfillmentStarted, verify("the state", order.FulfillmentStarted, state))
 	s.field("Event", "%s, %s v%d, sequence %d", event.EventID, event.EventType, event.EventVersion, event.AggregateSequence)
 	s.field("Appended", "%s", event.AppendedAt.UTC().Format(timeLayout))
-	s.field("Published", "%s as %s", published.PublishedAt.UTC().Format(timeLayout), published.BrokerMessageID)
+	s.field("Published as", "%s", published.BrokerMessageID)
+	s.field("Broker's answer", "%s reached the relay (a consumer can have the event sooner)", published.PublishedAt.UTC().Format(timeLayout))
 	for _, admin := range []*inbox.Admin{s.fulfillment, s.notification} {
 		receipts := must(admin.Receipts(ctx, operator, o.Tenant, event.EventID))
-		await(ctx, s, "the number of receipts", 1, func() int { return len(receipts) })
+		verify("the number of receipts", 1, len(receipts))
 		r := receipts[0]
 		s.field(r.Consumer, "%s %s, position %d", r.AppliedAt.UTC().Format(timeLayout), r.Result, r.Position)
 	}
 	s.field("Fulfillment", "%s", jobID)
 	s.field("Notification", "%s, sent as %s", notificationID, mailID)
 	for _, trace := range []string{event.TraceID, jobTrace, notificationTrace} {
-		await(ctx, s, "the trace", requestTrace, func() string { return trace })
+		verify("the trace", requestTrace, trace)
 	}
 	s.field("Trace", "%s in the request, the event and both handlers", requestTrace)
 }
@@ -57,11 +58,9 @@ func (s *script) reconcile(ctx context.Context) {
 	orders := list(db.Order, `SELECT id FROM orders`)
 	want := strings.Join(orders, " ")
 	s.say("     %-16s %s", "orders", want)
-	expect(ctx, s, "jobs", want, func() string { return strings.Join(list(db.Fulfillment, `SELECT order_id FROM jobs`), " ") })
-	expect(ctx, s, "confirmations", want, func() string {
-		return strings.Join(list(db.Notification, `SELECT order_id FROM notifications`), " ")
-	})
-	expect(ctx, s, "e-mails sent", len(orders), s.provider.Sent)
+	confirm(s, "jobs", want, strings.Join(list(db.Fulfillment, `SELECT order_id FROM jobs`), " "))
+	confirm(s, "confirmations", want, strings.Join(list(db.Notification, `SELECT order_id FROM notifications`), " "))
+	confirm(s, "e-mails sent", len(orders), s.provider.Sent())
 	expect(ctx, s, "open letters", 0, func() (open int) {
 		for _, pool := range []*pgxpool.Pool{db.Order, db.Fulfillment, db.Notification} {
 			registry := must(deadletter.NewRegistry(pool, access))

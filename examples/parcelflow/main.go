@@ -39,8 +39,6 @@ type options struct {
 func main() {
 	// Add an exporter here to see the spans.
 	otel.SetTracerProvider(sdktrace.NewTracerProvider())
-	// The demo's failures are on purpose, so the warnings about them are left out.
-	slog.SetLogLoggerLevel(slog.LevelError)
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	signal.Ignore(syscall.SIGPIPE) // A closed pipe, as after "| head", must not skip the clean-up.
@@ -58,6 +56,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	flags.StringVar(&o.postgres, "postgres", "", "`DSN` of your own PostgreSQL, where three new databases are created and then dropped")
 	flags.StringVar(&o.kafka, "kafka", "", "comma-separated `addresses` of your own Kafka, where two new topics are created and then deleted")
 	flags.DurationVar(&o.patience, "patience", time.Minute, "how long to wait for each expected state")
+	// The demo's failures are on purpose, so by default the warnings about them are left out.
+	level := slog.LevelError
+	flags.TextVar(&level, "log", level, "the lowest `level` of the services' log to show: debug, info, warn or error")
 	switch err := flags.Parse(args); {
 	case errors.Is(err, flag.ErrHelp):
 		return 0
@@ -66,7 +67,12 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	case flags.NArg() > 0:
 		fmt.Fprintf(stderr, "parcelflow: unexpected argument %q; see -help\n", flags.Arg(0))
 		return exitUsage
+	case o.patience <= 0:
+		fmt.Fprintln(stderr, "parcelflow: -patience must be above zero, such as 30s")
+		return exitUsage
 	}
+
+	slog.SetLogLoggerLevel(level)
 
 	s := &stage{options: o, out: stdout}
 	err := s.open(ctx)

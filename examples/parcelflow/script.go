@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/parcelflow/waybill/deadletter"
@@ -41,11 +42,15 @@ func must[T any](value T, err error) T {
 }
 
 func (s *stage) perform(ctx context.Context, steps func(context.Context, *script)) (err error) {
+	ctx, s.abort = context.WithCancel(ctx)
+	defer s.abort()
 	defer func() {
 		switch r := recover().(type) {
 		case nil:
 		case failure:
-			err = r.err
+			if ctx.Err() == nil { // Otherwise it is Ctrl-C, or a service has failed and close says why.
+				err = r.err
+			}
 		default:
 			panic(r)
 		}
@@ -61,6 +66,14 @@ func (s *stage) perform(ctx context.Context, steps func(context.Context, *script
 	return nil
 }
 
+// verify is for state that has settled, so that waiting could not mend it.
+func verify[T comparable](what string, want, got T) T {
+	if got != want {
+		check(fmt.Errorf("stored state is wrong: %s should be [%v], and is [%v]; -log warn may show why", what, want, got))
+	}
+	return got
+}
+
 // await reads stored state until it is what is wanted.
 func await[T comparable](ctx context.Context, s *script, what string, want T, read func() T) T {
 	deadline := time.Now().Add(s.patience)
@@ -70,7 +83,7 @@ func await[T comparable](ctx context.Context, s *script, what string, want T, re
 			return got
 		}
 		if time.Now().After(deadline) {
-			check(fmt.Errorf("stored state is wrong: %s should be [%v], and is [%v]", what, want, got))
+			verify(what, want, got)
 		}
 		check(ctx.Err())
 		time.Sleep(20 * time.Millisecond)
@@ -79,7 +92,12 @@ func await[T comparable](ctx context.Context, s *script, what string, want T, re
 
 // expect is await, and prints what it read.
 func expect[T comparable](ctx context.Context, s *script, what string, want T, read func() T) {
-	s.say("   ✓ %-16s %v", what, await(ctx, s, what, want, read))
+	confirm(s, what, want, await(ctx, s, what, want, read))
+}
+
+// confirm is verify, and prints what was read.
+func confirm[T comparable](s *script, what string, want, got T) {
+	s.say("   ✓ %-16s %v", what, verify(what, want, got))
 }
 
 func (s *script) expectOrder(ctx context.Context, o order.Order, want app.Progress) {
@@ -116,14 +134,17 @@ func parcel(country string) order.Request {
 	return order.Request{SKU: "teapot", Quantity: 1, Country: country, Email: "customer@example.com"}
 }
 
-func expressParcel() order.Request {
-	request := parcel("DE")
-	request.Express = true
-	return request
-}
-
 func (s *script) place(ctx context.Context, user string, request order.Request) order.Order {
 	return must(s.client(user).Place(ctx, rand.Text(), request))
+}
+
+// placeDuring places an order for Alice, and keeps a fault of the broker on until its event is published.
+func (s *script) placeDuring(ctx context.Context, fault *atomic.Bool, request order.Request) order.Order {
+	fault.Store(true)
+	defer fault.Store(false)
+	o := s.place(ctx, "alice", request)
+	await(ctx, s, eventID(o), outbox.Published, func() outbox.State { return s.publication(ctx, o).State })
+	return o
 }
 
 func (s *script) republish(ctx context.Context, o order.Order) {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/deadletter/console"
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/examples/parcelflow/app"
 )
 
@@ -20,14 +21,21 @@ var page embed.FS
 
 func serve(ctx context.Context, s *script) {
 	db := s.app.DB
-	operations := must(console.New(console.Config{
+	operations := http.StripPrefix("/ops", must(console.New(console.Config{
 		Databases: []console.Database{
 			{Name: "fulfillment", Pool: db.Fulfillment}, {Name: "order", Pool: db.Order}, {Name: "notification", Pool: db.Notification},
 		},
 		Identify:   fakeConsoleLogin,
 		Authorizer: app.Authorize,
-	}))
-	s.mux.Handle("/ops/", http.StripPrefix("/ops", operations))
+	})))
+	s.mux.Handle("/ops/", operations)
+	s.mux.HandleFunc("GET /ops/{$}", func(w http.ResponseWriter, r *http.Request) {
+		if _, err := fakeConsoleLogin(r); err != nil {
+			http.Redirect(w, r, "/", http.StatusSeeOther) // The front page offers the users.
+			return
+		}
+		operations.ServeHTTP(w, r)
+	})
 	s.mux.HandleFunc("GET /fake-login/{user}", func(w http.ResponseWriter, r *http.Request) {
 		http.SetCookie(w, &http.Cookie{Name: userCookie, Value: r.PathValue("user"), Path: "/", HttpOnly: true, SameSite: http.SameSiteStrictMode}) //nolint:gosec // Plain HTTP on loopback.
 		http.Redirect(w, r, "/ops/", http.StatusSeeOther)
@@ -41,10 +49,11 @@ func serve(ctx context.Context, s *script) {
 	s.say("   Replay: this parcel had no depot, which has opened since. Its cancellation waits behind it.")
 	stuck := s.place(ctx, "alice", parcel("IS"))
 	s.expectLetter(ctx, stuck, deadletter.Quarantined, deadletter.PermanentFailure)
-	must(s.client("alice").Cancel(ctx, stuck.ID))
 	check(s.app.Fulfillment.OpenDepot(ctx, "IS"))
-	s.say("   Repair: Fulfillment does not know version 2 here. Set the version to 1.")
-	s.expectLetter(ctx, s.place(ctx, "alice", expressParcel()), deadletter.Quarantined, deadletter.UnsupportedVersion)
+	s.say("   Repair: this event is version 1, and was mislabelled as 2, which Fulfillment does not know here. Set it to 1.")
+	mislabelled := s.placeDuring(ctx, &s.broker.mislabelling, parcel("DE"))
+	s.expectLetter(ctx, mislabelled, deadletter.Quarantined, deadletter.UnsupportedVersion)
+	must(s.client("alice").Cancel(ctx, stuck.ID))
 	s.say("   Waive: no depot will ever serve Antarctica. This one is tn-b's, so Alice cannot see it.")
 	s.expectLetter(ctx, s.place(ctx, "bob", parcel("AQ")), deadletter.Quarantined, deadletter.PermanentFailure)
 
@@ -54,7 +63,7 @@ Place an order
      -d '{"sku": "teapot", "quantity": 1, "country": "NL", "email": "you@example.com"}'
 `, s.url)
 	s.field("Order page", "%s/", s.url)
-	s.field("Console", "%s/fake-login/olga (all tenants), or /alice (tn-a), or /bob (tn-b)", s.url)
+	s.field("Console", "%s/fake-login/olga sees all tenants; alice sees tn-a, and bob tn-b", s.url)
 	s.say("\nThe login is fake, so this listens on loopback only. Press Ctrl-C to stop.")
 	<-ctx.Done()
 }
@@ -74,9 +83,16 @@ func (s *script) serveProgress(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "send Authorization: Bearer alice", http.StatusUnauthorized)
 		return
 	}
-	progress, err := s.app.Progress(r.Context(), caller.Tenant, r.PathValue("id"))
-	if err != nil {
-		http.Error(w, "the databases could not be read", http.StatusInternalServerError)
+	var progress app.Progress
+	if id := r.PathValue("id"); envelope.CheckIdentifier("id", id) == nil {
+		var err error
+		if progress, err = s.app.Progress(r.Context(), caller.Tenant, id); err != nil {
+			http.Error(w, "the databases could not be read", http.StatusInternalServerError)
+			return
+		}
+	}
+	if progress.Order == "" {
+		http.Error(w, "no such order", http.StatusNotFound)
 		return
 	}
 	w.Header().Set("Content-Type", "application/json")

@@ -32,6 +32,8 @@ type stage struct {
 	mux      *http.ServeMux
 	url      string
 
+	// abort ends the script.
+	abort        context.CancelFunc
 	stopServices func() error
 	cleanups     []func(context.Context) error
 }
@@ -139,11 +141,18 @@ func loopbackOnly(next http.Handler) http.Handler {
 	})
 }
 
-// start runs the relays and the consumers until stop.
+// start runs the relays and the consumers until stop. If they fail, the script ends.
 func (s *stage) start(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	done := make(chan error, 1)
-	go func() { done <- s.app.Run(ctx, s.broker, s.broker) }()
+	go func() {
+		err := s.app.Run(ctx, s.broker, s.broker)
+		if ctx.Err() == nil {
+			s.abort()
+			err = fmt.Errorf("the services stopped: %w", err)
+		}
+		done <- err
+	}()
 	s.stopServices = func() error { cancel(); return <-done }
 }
 

@@ -1,3 +1,6 @@
+-- This file runs as one transaction. Replicas that start together take turns.
+SELECT pg_advisory_xact_lock(hashtext('fulfillment tables'));
+
 CREATE TABLE IF NOT EXISTS depots (country text PRIMARY KEY);
 INSERT INTO depots VALUES ('DE'), ('FR'), ('NL') ON CONFLICT DO NOTHING;
 

@@ -1,3 +1,6 @@
+-- This file runs as one transaction. Replicas that start together take turns.
+SELECT pg_advisory_xact_lock(hashtext('notification tables'));
+
 CREATE TABLE IF NOT EXISTS notifications (
     id                  text PRIMARY KEY DEFAULT 'ntf-' || gen_random_uuid(),
     tenant              text NOT NULL,

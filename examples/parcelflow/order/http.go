@@ -1,6 +1,7 @@
 package order
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -108,10 +109,14 @@ func parse(r *http.Request) (key string, request Request, err error) {
 		return "", request, errors.New("email must be an e-mail address")
 	}
 	key = r.Header.Get("Idempotency-Key")
-	return key, request, errors.Join(
+	err = cmp.Or(
 		envelope.CheckIdentifier("Idempotency-Key", key),
 		envelope.CheckIdentifier("sku", request.SKU),
 		envelope.CheckIdentifier("email", request.Email))
+	if bad := (*envelope.FieldError)(nil); errors.As(err, &bad) {
+		err = fmt.Errorf("%s %w", bad.Field, bad.Err)
+	}
+	return key, request, err
 }
 
 func fail(w http.ResponseWriter, err error) {

@@ -1,3 +1,6 @@
+-- This file runs as one transaction. Replicas that start together take turns.
+SELECT pg_advisory_xact_lock(hashtext('order tables'));
+
 CREATE SEQUENCE IF NOT EXISTS order_numbers START 701;
 
 CREATE TABLE IF NOT EXISTS orders (

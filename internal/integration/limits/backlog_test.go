@@ -32,9 +32,10 @@ func sized(small, large int) int {
 
 // site is a database with an outbox and an inbox, and a broker between them.
 type site struct {
-	t    *testing.T
-	pool *pgxpool.Pool
-	job  job
+	t      *testing.T
+	pool   *pgxpool.Pool
+	broker *kfake.Cluster
+	job    job
 }
 
 func newSite(t *testing.T) *site {
@@ -43,7 +44,7 @@ func newSite(t *testing.T) *site {
 	require.NoError(t, err)
 	t.Cleanup(broker.Close)
 	dsn := pgtest.Database(t)
-	s := &site{t: t, pool: pgtest.Connect(t, dsn), job: job{DSN: dsn, Brokers: broker.ListenAddrs()}}
+	s := &site{t: t, pool: pgtest.Connect(t, dsn), broker: broker, job: job{DSN: dsn, Brokers: broker.ListenAddrs()}}
 	require.NoError(t, outbox.Migrate(t.Context(), s.pool, outbox.DefaultSchema))
 	require.NoError(t, inbox.Migrate(t.Context(), s.pool, inbox.DefaultSchema))
 	pgtest.Exec(t, s.pool, `CREATE TABLE effects (event_id text)`)
@@ -53,15 +54,20 @@ func newSite(t *testing.T) *site {
 // fill adds events that take turns among new streams, or continue the stuck one.
 func (s *site) fill(name string, events, streams, dataBytes int) {
 	s.t.Helper()
+	s.fillTopic(noted.Topic(), name, events, streams, dataBytes)
+}
+
+func (s *site) fillTopic(topic, name string, events, streams, dataBytes int) {
+	s.t.Helper()
 	_, err := s.pool.Exec(s.t.Context(), `
 		INSERT INTO waybill.events (sequence, occurred_at, stream, event_version, closes_stream, event_id, event_type, source, topic,
 			tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata, data)
 		SELECT before + n / $3::int + 1, now(), md5(aggregate)::uuid, 1, false, $1::text || '-' || lpad((before + n)::text, 9, '0'),
-			'Noted', 'shop', 'orders', 'tn-a', aggregate, 'application/json', '', '', '', '', '', '', $4::bytea
+			'Noted', 'shop', $5::text, 'tn-a', aggregate, 'application/json', '', '', '', '', '', '', $4::bytea
 		FROM (SELECT coalesce(max(sequence), 0) AS before FROM waybill.events WHERE stream = md5($1::text)::uuid) AS so_far,
 			generate_series(0, $2::int - 1) AS n,
 			LATERAL (SELECT CASE WHEN $3::int = 1 THEN $1::text ELSE $1::text || '-' || n % $3::int END AS aggregate) AS named`,
-		name, events, streams, []byte(`"`+strings.Repeat("x", dataBytes-2)+`"`))
+		name, events, streams, []byte(`"`+strings.Repeat("x", dataBytes-2)+`"`), topic)
 	require.NoError(s.t, err)
 }
 
@@ -155,4 +161,29 @@ func TestStreamStuckInAConsumerCostsOthersNothing(t *testing.T) {
 		return s.consume(what, events)
 	})
 	assert.Equal(t, live, s.count(`effects`))
+}
+
+func TestF46_MissingTopicCostsOthersNothingAndThenDrainsInOrder(t *testing.T) {
+	const otherTopic = "bills"
+	s, live, waiting := newSite(t), sized(2_000, 50_000), sized(10_000, 100_000)
+	require.NoError(t, s.broker.DeleteTopic(noted.Topic()))
+	require.NoError(t, s.broker.CreateTopic(otherTopic, 12, nil))
+	s.fillTopic(otherTopic, "before", live, live/10, 100)
+	before := s.relay("other topic before", live)
+
+	s.fill("order", waiting, waiting/50, 100)
+	s.relay("parking", waiting)
+	require.Equal(t, waiting, s.count(`waybill.parked WHERE closed_at IS NULL AND state <> 'quarantined'`))
+
+	s.fillTopic(otherTopic, "after", live, live/10, 100)
+	after := s.relay("other topic after", live)
+	assert.Less(t, after, 2*before+waiting/2, "other topics must not pay for the parked events")
+	assert.Equal(t, 2*live, s.count(`waybill.publications, unnest(offsets)`))
+
+	require.NoError(t, s.broker.CreateTopic(noted.Topic(), 12, nil))
+	s.job.Unpark = true
+	s.relay("unparking", waiting)
+	s.consume("unparked events", waiting)
+	assert.Equal(t, waiting, s.count(`effects`))
+	assert.Zero(t, s.count(`waybill.parked WHERE owner <> 'relay'`), "the consumer parks what comes out of order")
 }

@@ -58,6 +58,8 @@ type job struct {
 	Brokers []string
 	// Consume is how many messages a consumer acknowledges. With 0 the process is a relay, and passes the whole log.
 	Consume int64
+	// Unpark keeps a relay running until nothing is parked.
+	Unpark bool
 }
 
 // usage is what a job cost.
@@ -111,7 +113,7 @@ func work(encoded string) error {
 	if j.Consume > 0 {
 		err = consume(ctx, pool, &countdown{Subscriber: broker, messages: j.Consume, done: done})
 	} else {
-		err = relay(ctx, pool, broker, done)
+		err = relay(ctx, pool, broker, j.Unpark, done)
 	}
 	if err != nil {
 		return err
@@ -120,17 +122,21 @@ func work(encoded string) error {
 	return errors.Join(err, json.NewEncoder(os.Stdout).Encode(usage{PeakBytes: peak, Took: time.Since(began)}))
 }
 
-func relay(ctx context.Context, pool *pgxpool.Pool, publisher bus.Publisher, done func()) error {
+func relay(ctx context.Context, pool *pgxpool.Pool, publisher bus.Publisher, unpark bool, done func()) error {
 	r, err := outbox.NewRelay(pool, publisher, outbox.RelayConfig{})
 	if err != nil {
 		return err
+	}
+	finished := `SELECT waybill.frontier() > (SELECT max(position) FROM waybill.events)`
+	if unpark {
+		finished += ` AND NOT EXISTS (SELECT FROM waybill.parked_topics())`
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return r.Run(ctx) })
 	group.Go(func() (err error) {
 		defer done()
 		for passed := false; !passed && err == nil && retry.Sleep(ctx, 50*time.Millisecond); {
-			err = pool.QueryRow(ctx, `SELECT waybill.frontier() > (SELECT max(position) FROM waybill.events)`).Scan(&passed)
+			err = pool.QueryRow(ctx, finished).Scan(&passed)
 		}
 		return err
 	})

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/internal/grants"
 )
 
@@ -25,6 +26,8 @@ var (
 	link    = regexp.MustCompile(`\]\(([^)\s]+)[^)]*\)`)
 	heading = regexp.MustCompile(`(?m)^#+ +(.*)$`)
 	notSlug = regexp.MustCompile(`[^\pL\pN _-]`)
+	// causeRow is a table row with a code, what happened and what to do.
+	causeRow = regexp.MustCompile("(?m)^\\| `([A-Z_]+)` \\| [^|]+ \\| [^|]+ \\|$")
 )
 
 func read(t *testing.T, name string) string {
@@ -126,6 +129,25 @@ func TestDocumentedGrantsAreTheTestedOnes(t *testing.T) {
 	for _, role := range grants.Roles {
 		sql := strings.ReplaceAll(role.SQL("waybill", role.Name), `"`, "")
 		assert.Contains(t, read(t, "docs/database.md"), "```sql\n"+sql+"```")
+	}
+}
+
+func TestDocumentedCausesAreTheRealOnes(t *testing.T) {
+	t.Parallel()
+	var documented []deadletter.Cause
+	for _, row := range causeRow.FindAllStringSubmatch(read(t, "docs/dead-letters.md"), -1) {
+		documented = append(documented, deadletter.Cause(row[1]))
+	}
+	assert.ElementsMatch(t, deadletter.Causes(), documented)
+}
+
+func TestREADMEListsEveryPage(t *testing.T) {
+	t.Parallel()
+	_, manual, _ := strings.Cut(read(t, "README.md"), "## The manual")
+	for _, page := range pages(t) {
+		if page != "README.md" && !strings.Contains(manual, "]("+page+")") {
+			t.Errorf("the README's list of pages lacks %s", page)
+		}
 	}
 }
 

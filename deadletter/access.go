@@ -14,12 +14,16 @@ const AllTenants = audit.AllTenants
 // stands for one that does not exist, so that a refusal reveals nothing.
 var ErrDenied = audit.ErrDenied
 
+// ErrInvalid marks a request that cannot be right, here or in the Admin of
+// packages outbox and inbox. The error that wraps it says why. Nothing was changed.
+var ErrInvalid = audit.ErrInvalid
+
 // Action is something that an operator needs authority for.
 type Action string
 
 // The actions, as authorizers see them and the audit trail records them.
 const (
-	ActionRead      Action = "read"
+	ActionRead      Action = audit.ActionRead
 	ActionReplay    Action = "replay"
 	ActionRepair    Action = "repair"
 	ActionWaive     Action = "waive"

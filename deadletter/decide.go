@@ -14,6 +14,7 @@ import (
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
 
@@ -46,7 +47,7 @@ func (e *ConflictError) Error() string {
 // Repair corrects how an event was encoded. Its zero fields keep what the
 // original has. A changed business fact needs a new event instead.
 type Repair struct {
-	// Body, unless nil, stands in for the message's body.
+	// Body, unless nil, stands in for the message's body. It cannot be empty.
 	Body []byte `json:"body,omitzero"`
 	// Version, unless 0, stands in for the event's version.
 	Version int `json:"version,omitzero"`
@@ -58,17 +59,20 @@ func (r Repair) check(maxBytes int) error {
 	size := len(r.Body)
 	for name, value := range r.Headers {
 		if name == "" {
-			return invalid("a repaired header needs a name")
+			return audit.Invalid("a repaired header needs a name")
 		}
 		size += len(name) + len(value)
 	}
 	switch {
 	case r.Body == nil && r.Version == 0 && len(r.Headers) == 0:
-		return invalid("the repair changes nothing: give a body, a version or headers, or replay instead")
+		return audit.Invalid("the repair changes nothing: give a body, a version or headers, or replay instead")
+	case r.Body != nil && len(r.Body) == 0:
+		// It is what a failed shell pipeline leaves, and some codecs would apply it as zeros.
+		return audit.Invalid("the repaired body is empty: give the whole body, or none to keep the original")
 	case r.Version < 0 || r.Version > math.MaxInt32:
-		return invalid("the repaired version is %d; it must be from 1 to %d", r.Version, math.MaxInt32)
+		return audit.Invalid("the repaired version is %d; it must be from 1 to %d", r.Version, math.MaxInt32)
 	case size > maxBytes:
-		return invalid("the repair has %d bytes; the limit is %d", size, maxBytes)
+		return audit.Invalid("the repair has more than the %d bytes that an event may have", maxBytes)
 	}
 	return nil
 }
@@ -121,7 +125,7 @@ func (r *Registry) requestArgs(decision Decision, action Action, repair *Repair)
 	}
 	if action == ActionWaive {
 		if err := audit.NeedReason(action, decision.Reason); err != nil {
-			return nil, invalid("%w", err)
+			return nil, err
 		}
 	}
 	if repair != nil {
@@ -169,13 +173,13 @@ func (r *Registry) decide(ctx context.Context, decision Decision, action Action,
 	batch := &pgx.Batch{}
 	batch.Queue(r.schema.SQL(`
 		SELECT p.state, coalesce(p.request, ''), `+decidable+`, p.message IS NULL
-		FROM waybill.parked p WHERE p.id = @id::uuid FOR UPDATE`), args).Query(collect(&before, pgx.RowToStructByPos[standing]))
+		FROM waybill.parked p WHERE p.id = @id::uuid FOR UPDATE`), args).Query(pg.Into(&before, pgx.RowToStructByPos[standing]))
 	batch.Queue(r.schema.SQL(`
 		WITH locked AS (
 			SELECT id FROM waybill.parked p
 			WHERE p.id = @id::uuid AND `+decidable+` AND (p.message IS NOT NULL OR NOT @repair::bool)
 		),`+requestSQL+`
-		RETURNING letter_id::text, replay_id::text`), args).Query(collect(&tickets, pgx.RowToStructByPos[Ticket]))
+		RETURNING letter_id::text, replay_id::text`), args).Query(pg.Into(&tickets, pgx.RowToStructByPos[Ticket]))
 	switch err := r.send(ctx, batch); {
 	case err != nil:
 		return Ticket{}, err
@@ -184,10 +188,10 @@ func (r *Registry) decide(ctx context.Context, decision Decision, action Action,
 	case len(before) == 0:
 		return Ticket{}, ErrNotFound
 	case before[0].Decidable && before[0].Empty:
-		return Ticket{}, invalid("letter %s has no content left to repair", letter.id)
+		return Ticket{}, audit.Invalid("letter %s has no content left to repair", letter.id)
 	}
 	conflict := &ConflictError{LetterID: letter.id, State: before[0].State, Request: before[0].Request}
-	return Ticket{}, errors.Join(conflict, r.record(ctx, entry, OutcomeConflict))
+	return Ticket{}, errors.Join(conflict, r.gate.Record(ctx, r.pool, entry, OutcomeConflict))
 }
 
 // Await waits until the letter's owner has carried a decision out, and returns

@@ -204,7 +204,7 @@ func TestRepair(t *testing.T) {
 	s.RunConsumer()
 
 	for _, repair := range []deadletter.Repair{
-		{}, {Version: -1}, {Headers: map[string]string{"": "x"}}, {Body: make([]byte, envelope.DefaultMaxBytes+1)},
+		{}, {Version: -1}, {Body: []byte{}}, {Headers: map[string]string{"": "x"}}, {Body: make([]byte, envelope.DefaultMaxBytes+1)},
 	} {
 		assert.ErrorIs(t, errorOf(s.Registry.Repair(ctx, by(alice), id, repair)), deadletter.ErrInvalid)
 	}
@@ -282,4 +282,14 @@ func TestF30_RegistryInEveryQueryMode(t *testing.T) {
 			assert.NotEmpty(t, must(s.Registry.Trail(ctx, operator, tenant, deadletter.Page{After: "100"}))(t).Entries)
 		})
 	}
+}
+
+func TestRefusalIsAuditedThoughTheCallerHasGone(t *testing.T) {
+	t.Parallel()
+	s := lettertest.New(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err := s.Registry.WaiveAll(ctx, by(bob), deadletter.Filter{Tenant: "tn-a"}, deadletter.BulkOptions{})
+	require.ErrorIs(t, err, deadletter.ErrDenied)
+	assert.Equal(t, 1, s.Count("audit WHERE actor = 'bob' AND outcome = 'denied'"))
 }

@@ -31,17 +31,20 @@ type Erased struct {
 	Events int64 `json:"events"`
 }
 
-// Erase removes the payloads, headers and error text of a tenant's or an
-// aggregate's events so far from this database, and keeps late redeliveries of
-// them from being stored or applied. Later events are not affected. An open
+// Erase removes the payloads, headers, trace IDs and error text of a tenant's or
+// an aggregate's events so far from this database, and keeps late redeliveries
+// of them from being stored or applied. Later events are not affected. An open
 // letter is waived, and an unpublished event goes out as a marker, so that no
 // stream is left waiting. The decision must have a reason.
 //
+// Tenant, aggregate and event IDs stay, with types, times and digests: they are
+// what keeps a stream in order and recognises a redelivery.
+//
 // Erase is safe to repeat, and must be repeated after an error. It cannot find
-// a letter whose tenant is unknown.
+// a malformed letter whose tenant, or whose aggregate if one is named, is unknown.
 func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure) (Erased, error) {
 	if erasure.Tenant == "" || erasure.Tenant == AllTenants {
-		return Erased{}, invalid("an erasure must name one tenant")
+		return Erased{}, audit.Invalid("an erasure must name one tenant")
 	}
 	filter := Filter{Tenant: erasure.Tenant, Aggregate: erasure.Aggregate}
 	entry := audit.Entry[Action]{
@@ -58,7 +61,7 @@ func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure
 		return r.countErasable(ctx, args)
 	}
 	if err := audit.NeedReason(ActionErase, decision.Reason); err != nil {
-		return Erased{}, invalid("%w", err)
+		return Erased{}, err
 	}
 	if args["erased_at"], err = r.bury(ctx, erasure, entry); err != nil {
 		return Erased{}, err
@@ -70,7 +73,7 @@ func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure
 	if err != nil {
 		return erased, fmt.Errorf("the erasure is not complete, so run it again: %w", err)
 	}
-	return erased, r.record(ctx, entry, OutcomeDone)
+	return erased, r.gate.Record(ctx, r.pool, entry, OutcomeDone)
 }
 
 // bury writes the tombstone. Its lock waits out the transactions that saw
@@ -116,9 +119,9 @@ func (r *Registry) erasable(args pgx.NamedArgs) sweep {
 	return sweep{
 		store: r.store,
 		where: matchesFilter + ` AND least(p.parked_at, coalesce(p.appended_at, '-infinity')) <= @erased_at::timestamptz
-			AND (p.message IS NOT NULL OR jsonb_path_exists(p.history, '$[*].error'))`,
+			AND (p.message IS NOT NULL OR p.trace_id <> '' OR jsonb_path_exists(p.history, '$[*].error'))`,
 		change: `
-			UPDATE waybill.parked p SET ` + escaped.StripContent + `,
+			UPDATE waybill.parked p SET ` + escaped.StripContent + `, trace_id = '',
 				request = CASE WHEN closed_at IS NULL THEN 'waive' ELSE request END,
 				due_at = CASE WHEN closed_at IS NULL THEN clock_timestamp() ELSE due_at END
 			WHERE p.id = ANY (ARRAY(SELECT id FROM locked))

@@ -107,3 +107,20 @@ func TestEraseWaitsOutATransactionThatSawNoTombstone(t *testing.T) {
 	require.NoError(t, <-done)
 	assert.Empty(t, holders(t, s, secret))
 }
+
+// A trace ID leads to the request of the person whose data it was.
+func TestEraseRemovesTraceIDs(t *testing.T) {
+	t.Parallel()
+	s := lettertest.New(t)
+	trace := evidence(t, s, s.Quarantine("tn-a", "ord-701")).TraceID
+	expired := s.Quarantine("tn-a", "ord-702")
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.parked SET state = 'waived', closed_at = now(), message = NULL, body = NULL, history = '[]'
+		WHERE id = $1::text::uuid`, expired)
+	require.Equal(t, []string{"parked"}, holders(t, s, trace))
+
+	must(s.Registry.Erase(t.Context(), by(alice), deadletter.Erasure{Tenant: "tn-a"}))(t)
+	s.Deliver(s.Event("tn-a", "ord-701", 1, order{}))
+	s.RunConsumer()
+	s.AwaitCount(0, "parked WHERE aggregate_id = 'ord-701' AND sequence = 1 AND closed_at IS NULL")
+	assert.Empty(t, holders(t, s, trace))
+}

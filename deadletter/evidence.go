@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // Evidence is all that is known of one letter.
@@ -72,14 +73,14 @@ func (r *Registry) Evidence(ctx context.Context, actor, letterID string) (Eviden
 			(SELECT count(*) FROM waybill.parked ahead WHERE ahead.line = p.line AND ahead.turn < p.turn),
 			(SELECT count(*) FROM waybill.parked behind WHERE behind.line = p.line AND behind.turn > p.turn)
 		FROM waybill.parked p
-		WHERE p.id = $1::uuid`), letter.id).Query(collect(&found, scanEvidence))
-	batch.Queue(r.schema.SQL(neighboursSQL("<")), letter.id).Query(collect(&e.Ahead, scanLetter))
-	batch.Queue(r.schema.SQL(neighboursSQL(">")), letter.id).Query(collect(&e.Behind, scanLetter))
+		WHERE p.id = $1::uuid`), letter.id).Query(pg.Into(&found, scanEvidence))
+	batch.Queue(r.schema.SQL(neighboursSQL("<")), letter.id).Query(pg.Into(&e.Ahead, scanLetter))
+	batch.Queue(r.schema.SQL(neighboursSQL(">")), letter.id).Query(pg.Into(&e.Behind, scanLetter))
 	batch.Queue(r.schema.SQL(`
 		SELECT `+auditColumns+`
 		FROM waybill.audit
 		WHERE letter_id = $1::uuid
-		ORDER BY id DESC LIMIT 200`), letter.id).Query(collect(&e.Trail, scanAuditEntry))
+		ORDER BY id DESC LIMIT 200`), letter.id).Query(pg.Into(&e.Trail, scanAuditEntry))
 	if err := r.send(ctx, batch); err != nil {
 		return Evidence{}, err
 	}

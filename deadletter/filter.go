@@ -9,7 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
 )
 
 // Filter selects letters. A letter must match every field that is set.
@@ -67,19 +67,19 @@ func (f Filter) terms() []term {
 func (f Filter) args() (pgx.NamedArgs, error) {
 	args := pgx.NamedArgs{"since": optionalTime(f.Since), "until": optionalTime(f.Until)}
 	for _, t := range f.terms() {
-		if t.value != "" && envelope.CheckIdentifier(t.name, t.value) != nil {
-			return nil, invalid("%s must be at most %d bytes of UTF-8 with no control characters", t.name, envelope.MaxIdentifierBytes)
+		if err := audit.CheckIdentifier(t.name, t.value); t.value != "" && err != nil {
+			return nil, err
 		}
 		args[t.name] = t.value
 	}
 	if f.Cause != "" && !slices.Contains(Causes(), Cause(strings.ToUpper(string(f.Cause)))) {
-		return nil, invalid("cause %q is none of %v", f.Cause, Causes())
+		return nil, audit.Invalid("cause %q is none of %v", f.Cause, Causes())
 	}
 	var states []string
 	for _, state := range f.States {
 		state = State(strings.ToLower(string(state)))
 		if !slices.Contains(States(), state) {
-			return nil, invalid("state %.64q is none of %v", state, States())
+			return nil, audit.Invalid("state %.64q is none of %v", state, States())
 		}
 		states = append(states, string(state))
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // Letter is a parked event without its content. Of a message that did not
@@ -55,20 +56,11 @@ func (l *Letter) fields() []any {
 		&l.ID, &l.Owner, &l.State, &l.Cause, &l.Stream.Source, &l.Stream.Topic, &l.Stream.Tenant, &l.Stream.Aggregate,
 		&l.Sequence, &l.ExpectedSequence, &l.EventID, &l.EventType, &l.EventVersion, &l.TraceID, &l.Digest,
 		&l.Attempts, &l.Repaired, &l.Request, &l.ReplayID,
-		(*utc)(&l.AppendedAt), (*utc)(&l.ParkedAt), (*utc)(&l.DueAt), (*utc)(&l.ClosedAt),
+		pg.UTC(&l.AppendedAt), pg.UTC(&l.ParkedAt), pg.UTC(&l.DueAt), pg.UTC(&l.ClosedAt),
 	}
 }
 
 func scanLetter(row pgx.CollectableRow) (l Letter, err error) {
 	err = row.Scan(l.fields()...)
 	return l, err
-}
-
-// utc scans a time in UTC, and NULL as the zero time.
-type utc time.Time
-
-func (u *utc) Scan(value any) error {
-	t, _ := value.(time.Time)
-	*u = utc(t.UTC())
-	return nil
 }

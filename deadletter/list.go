@@ -5,6 +5,8 @@ import (
 	"context"
 	"strings"
 	"time"
+
+	"github.com/parcelflow/waybill/internal/audit"
 )
 
 const (
@@ -22,12 +24,12 @@ type Page struct {
 
 func (p Page) size() (int, error) {
 	if p.Limit < 0 || p.Limit > maxPageSize {
-		return 0, invalid("the limit is %d; it must be from 1 to %d", p.Limit, maxPageSize)
+		return 0, audit.Invalid("the limit is %d; it must be from 1 to %d", p.Limit, maxPageSize)
 	}
 	return cmp.Or(p.Limit, defaultPageSize), nil
 }
 
-func (p Page) badCursor() error { return invalid("%.80q is not the Next of a page", p.After) }
+func (p Page) badCursor() error { return audit.Invalid("%.80q is not the Next of a page", p.After) }
 
 // cut drops the one entry that was read only to learn whether more follow.
 func cut[T any](entries []T, size int, cursor func(T) string) (page []T, next string) {

@@ -24,7 +24,7 @@ import (
 //     even when it is 0, so its absence means that the database was not read.
 func Observe(pool *pgxpool.Pool, schemaName string, provider metric.MeterProvider) (stop func() error, err error) {
 	if pool == nil {
-		return nil, errors.New("the pool is nil")
+		return nil, errors.New("the pool is nil: pass one from pgxpool.New")
 	}
 	s, err := schema.New(schemaName)
 	if err != nil {

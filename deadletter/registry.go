@@ -16,18 +16,9 @@ import (
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
-var (
-	// ErrNotFound tells an operator of all tenants that there is no such
-	// letter. Anyone else gets [ErrDenied].
-	ErrNotFound = errors.New("no such letter")
-	// ErrInvalid marks a filter, a decision or a repair that cannot be right.
-	// Nothing was changed.
-	ErrInvalid = errors.New("invalid request")
-)
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", ErrInvalid, fmt.Errorf(format, args...))
-}
+// ErrNotFound tells an operator of all tenants that there is no such letter.
+// Anyone else gets [ErrDenied].
+var ErrNotFound = errors.New("no such letter")
 
 // Registry is the operator's view of one database's parked events, the
 // relay's and the consumers' alike. It is safe for concurrent use.
@@ -45,7 +36,7 @@ func NewRegistry(pool *pgxpool.Pool, config Config) (*Registry, error) {
 		return nil, err
 	}
 	if config.MaxEventBytes < 0 {
-		return nil, fmt.Errorf("MaxEventBytes is %d; it must not be negative", config.MaxEventBytes)
+		return nil, fmt.Errorf("deadletter: Config.MaxEventBytes is %d; it must be positive, or 0 for the default", config.MaxEventBytes)
 	}
 	return &Registry{
 		store:         store{pool, gate.Schema},
@@ -100,16 +91,9 @@ func query[T any](ctx context.Context, s store, scan pgx.RowToFunc[T], sql strin
 	var all []T
 	batch := &pgx.Batch{}
 	batch.Queue(`SELECT set_config('plan_cache_mode', 'force_custom_plan', true)`)
-	batch.Queue(s.schema.SQL(sql), args).Query(collect(&all, scan))
+	batch.Queue(s.schema.SQL(sql), args).Query(pg.Into(&all, scan))
 	err := s.send(ctx, batch)
 	return all, err
-}
-
-func collect[T any](into *[]T, scan pgx.RowToFunc[T]) func(pgx.Rows) error {
-	return func(rows pgx.Rows) (err error) {
-		*into, err = pgx.CollectRows(rows, scan)
-		return err
-	}
 }
 
 func (s store) send(ctx context.Context, batch *pgx.Batch) error {
@@ -120,10 +104,4 @@ func (s store) send(ctx context.Context, batch *pgx.Batch) error {
 			schema.ErrMismatch, s.schema.Name(), err)
 	}
 	return err
-}
-
-func (r *Registry) record(ctx context.Context, entry audit.Entry[Action], outcome string) error {
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
-	defer cancel()
-	return r.gate.Record(ctx, r.pool, entry, outcome)
 }

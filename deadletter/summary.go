@@ -8,6 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // Summary says what is stuck, for whom, why and since when.
@@ -114,7 +116,7 @@ const groupsSQL = `
 	WHERE g.oldest IS NOT NULL`
 
 func scanGroup(row pgx.CollectableRow) (g Group, err error) {
-	err = row.Scan(&g.State, &g.Cause, &g.Owner, &g.Tenant, (*utc)(&g.Oldest), &g.Count)
+	err = row.Scan(&g.State, &g.Cause, &g.Owner, &g.Tenant, pg.UTC(&g.Oldest), &g.Count)
 	return g, err
 }
 
@@ -130,6 +132,6 @@ const failuresSQL = `
 	ORDER BY hour`
 
 func scanFailures(row pgx.CollectableRow) (f Failures, err error) {
-	err = row.Scan((*utc)(&f.Hour), &f.Count)
+	err = row.Scan(pg.UTC(&f.Hour), &f.Count)
 	return f, err
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // ActionOutcome is the action of the audit entry in which an owner says what
@@ -54,7 +55,7 @@ const auditColumns = `id, at, actor, database_role, action, tenant_id, subject, 
 	coalesce(encode(digest, 'hex'), ''), coalesce(encode(repaired_digest, 'hex'), '')`
 
 func scanAuditEntry(row pgx.CollectableRow) (e AuditEntry, err error) {
-	err = row.Scan(&e.serial, (*utc)(&e.At), &e.Actor, &e.DatabaseRole, &e.Action, &e.Tenant, &e.Subject, &e.Reason, &e.Outcome,
+	err = row.Scan(&e.serial, pg.UTC(&e.At), &e.Actor, &e.DatabaseRole, &e.Action, &e.Tenant, &e.Subject, &e.Reason, &e.Outcome,
 		&e.LetterID, &e.ReplayID, &e.Digest, &e.RepairedDigest)
 	return e, err
 }

@@ -37,7 +37,7 @@ type auditEntry = audit.Entry[deadletter.Action]
 
 // NewAdmin returns an admin. Without an authorizer it denies everything.
 func NewAdmin(pool *pgxpool.Pool, config deadletter.Config) (*Admin, error) {
-	gate, err := audit.NewGate(pool, config.Schema, config.Authorizer)
+	gate, err := audit.NewGate(pool, config.Schema, config.Authorizer, tables...)
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
@@ -46,19 +46,9 @@ func NewAdmin(pool *pgxpool.Pool, config deadletter.Config) (*Admin, error) {
 
 func (a *Admin) sql(statement string) string { return a.gate.Schema.SQL(statement) }
 
-// explain turns the error of a missing table into one that names the cure.
-func (a *Admin) explain(ctx context.Context, err error) error {
-	if pg.Code(err) != "" {
-		if mismatch := a.gate.Schema.Check(ctx, a.gate.Pool, tables...); errors.Is(mismatch, ErrNotMigrated) {
-			return mismatch
-		}
-	}
-	return err
-}
-
 // decide carries out a decision about one consumer.
 func (a *Admin) decide(ctx context.Context, consumer string, entry auditEntry, act func(pgx.Tx) error) error {
-	return a.explain(ctx, a.gate.Decide(ctx, entry, func(tx pgx.Tx) error {
+	return a.gate.Explain(ctx, a.gate.Decide(ctx, entry, func(tx pgx.Tx) error {
 		var exists bool
 		err := tx.QueryRow(ctx, a.sql(`SELECT EXISTS (SELECT FROM waybill.consumers WHERE name = $1::text)`), consumer).Scan(&exists)
 		if err == nil && !exists {
@@ -114,7 +104,7 @@ func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer
 		return err
 	}
 	if to < 0 || to >= 1<<62 {
-		return fmt.Errorf("cannot move to position %d: it must be 0 or an event's sequence", to)
+		return audit.Invalid("cannot move to position %d: it must be 0 or an event's sequence", to)
 	}
 	line := parked.Line(consumer, stream)
 	entry := entryFor(decision, deadletter.ActionMove, stream.Tenant, fmt.Sprintf("consumer %s, stream %s, to %d", consumer, stream, to))
@@ -149,8 +139,8 @@ func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer
 }
 
 func checkStream(s envelope.Stream) error {
-	return cmp.Or(envelope.CheckIdentifier("source", s.Source), envelope.CheckIdentifier("topic", s.Topic),
-		envelope.CheckIdentifier("tenantId", s.Tenant), envelope.CheckIdentifier("aggregateId", s.Aggregate))
+	return cmp.Or(audit.CheckIdentifier("source", s.Source), audit.CheckIdentifier("topic", s.Topic),
+		audit.CheckIdentifier("tenantId", s.Tenant), audit.CheckIdentifier("aggregateId", s.Aggregate))
 }
 
 // Drop removes all that a retired consumer left: its positions, receipts and
@@ -226,5 +216,5 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, dryRun 
 		pruned, err = step(ctx, a.gate.Pool, a.gate.Schema, c.consumer, c.Retention)
 		total = Pruned{total.Receipts + pruned.Receipts, total.Positions + pruned.Positions, total.Letters + pruned.Letters}
 	}
-	return total, a.explain(ctx, err)
+	return total, a.gate.Explain(ctx, err)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
@@ -40,12 +41,12 @@ type Status struct {
 
 // Status returns the state of every consumer on the database, by name.
 func (a *Admin) Status(ctx context.Context, actor, tenant string) ([]Status, error) {
-	tenant, err := a.mayRead(ctx, actor, tenant)
+	tenant, err := a.gate.MayRead(ctx, actor, tenant)
 	if err != nil {
 		return nil, err
 	}
 	statuses, err := readStatus(ctx, a.gate.Pool, a.gate.Schema, tenant)
-	return statuses, a.explain(ctx, err)
+	return statuses, a.gate.Explain(ctx, err)
 }
 
 func readStatus(ctx context.Context, db schema.Querier, s *schema.Schema, tenant string) ([]Status, error) {
@@ -69,12 +70,6 @@ func readStatus(ctx context.Context, db schema.Querier, s *schema.Schema, tenant
 	})
 }
 
-// mayRead returns the tenant as statements take it.
-func (a *Admin) mayRead(ctx context.Context, actor, tenant string) (string, error) {
-	tenant = cmp.Or(tenant, deadletter.AllTenants)
-	return tenant, cmp.Or(a.gate.Allow(ctx, actor, deadletter.ActionRead, tenant), envelope.CheckIdentifier("tenantId", tenant))
-}
-
 // Receipt is the proof that a consumer dealt with an event.
 type Receipt struct {
 	Consumer string `json:"consumer"`
@@ -92,8 +87,8 @@ type Receipt struct {
 
 // Receipts returns each consumer's receipt for an event, unless it was pruned.
 func (a *Admin) Receipts(ctx context.Context, actor, tenant, eventID string) ([]Receipt, error) {
-	tenant, err := a.mayRead(ctx, actor, tenant)
-	if err := cmp.Or(err, envelope.CheckIdentifier("eventId", eventID)); err != nil {
+	tenant, err := a.gate.MayRead(ctx, actor, tenant)
+	if err := cmp.Or(err, audit.CheckIdentifier("eventId", eventID)); err != nil {
 		return nil, err
 	}
 	receipts, err := pg.Collect(ctx, a.gate.Pool, func(row pgx.CollectableRow) (Receipt, error) {
@@ -105,7 +100,7 @@ func (a *Admin) Receipts(ctx context.Context, actor, tenant, eventID string) ([]
 			coalesce((SELECT last_sequence FROM waybill.positions WHERE line = r.line), 0), result, encode(digest, 'hex'), applied_at
 		FROM waybill.receipts r WHERE event_id = $1::text AND $2::text IN ('*', tenant_id) ORDER BY consumer, tenant_id, source`),
 		eventID, tenant)
-	return receipts, a.explain(ctx, err)
+	return receipts, a.gate.Explain(ctx, err)
 }
 
 // Position is how far a consumer is in a stream.
@@ -122,7 +117,7 @@ func (a *Admin) Positions(ctx context.Context, actor, consumer string, streams .
 	lines, allowed := make([]pgtype.UUID, len(streams)), map[string]bool{}
 	for i, stream := range streams {
 		if !allowed[stream.Tenant] {
-			if _, err := a.mayRead(ctx, actor, stream.Tenant); err != nil {
+			if _, err := a.gate.MayRead(ctx, actor, stream.Tenant); err != nil {
 				return nil, err
 			}
 			allowed[stream.Tenant] = true
@@ -140,7 +135,7 @@ func (a *Admin) Positions(ctx context.Context, actor, consumer string, streams .
 		FROM unnest($1::uuid[]) WITH ORDINALITY AS wanted(line, n)
 		LEFT JOIN LATERAL (SELECT * FROM waybill.positions WHERE line = wanted.line LIMIT 1) p ON true
 		ORDER BY n`), lines)
-	return positions, a.explain(ctx, err)
+	return positions, a.gate.Explain(ctx, err)
 }
 
 // AllPositions yields every consumer's position in every stream that it has
@@ -148,7 +143,7 @@ func (a *Admin) Positions(ctx context.Context, actor, consumer string, streams .
 func (a *Admin) AllPositions(ctx context.Context, actor, tenant string) iter.Seq2[Position, error] {
 	const pageSize = 5000
 	return func(yield func(Position, error) bool) {
-		tenant, err := a.mayRead(ctx, actor, tenant)
+		tenant, err := a.gate.MayRead(ctx, actor, tenant)
 		for after, more := (pgtype.UUID{Valid: true}), true; err == nil && more; {
 			var page []Position
 			// A page is a number of keys, not of matches, so its cost is bounded.
@@ -167,7 +162,7 @@ func (a *Admin) AllPositions(ctx context.Context, actor, tenant string) iter.Seq
 			more = len(page) == pageSize
 		}
 		if err != nil {
-			yield(Position{}, a.explain(ctx, err))
+			yield(Position{}, a.gate.Explain(ctx, err))
 		}
 	}
 }

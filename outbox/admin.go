@@ -1,7 +1,6 @@
 package outbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -31,30 +30,11 @@ func NewAdmin(pool *pgxpool.Pool, config deadletter.Config) (*Admin, error) {
 	if err != nil {
 		return nil, err
 	}
-	gate, err := audit.NewGate(pool, config.Schema, config.Authorizer)
+	gate, err := audit.NewGate(pool, config.Schema, config.Authorizer, components...)
 	if err != nil {
 		return nil, err
 	}
 	return &Admin{db: db, gate: gate}, nil
-}
-
-// mayRead returns the tenant as statements take it.
-func (a *Admin) mayRead(ctx context.Context, actor, tenant string) (string, error) {
-	tenant = cmp.Or(tenant, deadletter.AllTenants)
-	if err := a.gate.Allow(ctx, actor, deadletter.ActionRead, tenant); err != nil {
-		return "", err
-	}
-	return tenant, envelope.CheckIdentifier("tenantId", tenant)
-}
-
-// explain turns the error of a missing table into one that names the cure.
-func (a *Admin) explain(ctx context.Context, err error) error {
-	if _, raised := errors.AsType[serverError](err); raised {
-		if mismatch := a.db.check(ctx); errors.Is(mismatch, ErrNotMigrated) {
-			return mismatch
-		}
-	}
-	return err
 }
 
 // errEnough ends a walk whose caller has stopped listening.
@@ -90,7 +70,7 @@ type StreamCount struct {
 // holds no connection between pages.
 func (a *Admin) Streams(ctx context.Context, actor, tenant string) iter.Seq2[StreamCount, error] {
 	return sequence(func(emit func([]StreamCount) error) error {
-		tenant, err := a.mayRead(ctx, actor, tenant)
+		tenant, err := a.gate.MayRead(ctx, actor, tenant)
 		for after := (pgtype.UUID{Valid: true}); err == nil && after.Valid; {
 			// A page is a number of keys, not of matches, so its cost is bounded.
 			const page = `SELECT * FROM waybill.streams WHERE stream > $1::uuid ORDER BY stream LIMIT 5000`
@@ -118,6 +98,6 @@ func (a *Admin) Streams(ctx context.Context, actor, tenant string) iter.Seq2[Str
 				err = emit(counts)
 			}
 		}
-		return a.explain(ctx, err)
+		return a.gate.Explain(ctx, err)
 	})
 }

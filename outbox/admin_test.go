@@ -167,3 +167,32 @@ func TestRepublishOutlastsFailuresAndRestartsBesideLiveEvents(t *testing.T) {
 	f.exec(`DELETE FROM waybill.events WHERE event_id = 's-4499'`)
 	f.requireInOrder("bills")
 }
+
+func TestTenantsParkedCountIgnoresAnothersFlood(t *testing.T) {
+	f := setUp(t)
+	f.append(draft(billed, "tn-a", "a", "flood"), draft(noted, "tn-b", "a", "b1"), draft(noted, "tn-b", "a", "b2"))
+	f.failing(bus.ErrRejected, "flood", "b1")
+	f.drain()
+	f.exec(`
+		INSERT INTO waybill.parked SELECT copy.*
+		FROM waybill.parked AS p, generate_series(1, 50000) AS n,
+			jsonb_populate_record(p, jsonb_build_object('id', md5(n::text), 'line', NULL, 'message', NULL)) AS copy
+		WHERE p.event_id = 'flood'`)
+	status, err := f.admin.Status(t.Context(), "tn-b", "tn-b")
+	require.NoError(t, err)
+	assert.EqualValues(t, 2, status.Parked)
+	assert.False(t, status.Approximate)
+	assert.True(t, f.status().Approximate)
+}
+
+func TestBadRequestsAreInvalid(t *testing.T) {
+	f, ctx := setUp(t), t.Context()
+	_, statusErr := f.admin.Status(ctx, "ops", "tn\x00")
+	_, publicationErr := f.admin.Publication(ctx, "ops", "", "")
+	_, republishErr := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Topic: "\n"}})
+	_, windowErr := f.admin.Prune(ctx, ops, outbox.PruneRequest{OlderThan: -1})
+	_, reasonErr := f.admin.Prune(ctx, deadletter.Decision{Actor: "ops"}, outbox.PruneRequest{})
+	for i, err := range []error{statusErr, publicationErr, republishErr, windowErr, reasonErr, firstError(f.admin.Publications(ctx, "ops", envelope.Key{}))} {
+		assert.ErrorIs(t, err, deadletter.ErrInvalid, "call %d", i)
+	}
+}

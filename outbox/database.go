@@ -70,13 +70,6 @@ func into(targets ...any) func(pgx.Row) error {
 	return func(row pgx.Row) error { return row.Scan(targets...) }
 }
 
-func collectInto[T any](all *[]T, scan pgx.RowToFunc[T]) func(pgx.Rows) error {
-	return func(rows pgx.Rows) (err error) {
-		*all, err = pgx.CollectRows(rows, scan)
-		return err
-	}
-}
-
 func (db *database) exec(ctx context.Context, sql string, args ...any) error {
 	b := db.begin()
 	b.add(sql, args...)
@@ -85,7 +78,7 @@ func (db *database) exec(ctx context.Context, sql string, args ...any) error {
 
 func all[T any](ctx context.Context, db *database, scan pgx.RowToFunc[T], sql string, args ...any) (rows []T, err error) {
 	b := db.begin()
-	b.add(sql, args...).Query(collectInto(&rows, scan))
+	b.add(sql, args...).Query(pg.Into(&rows, scan))
 	err = b.commit(ctx)
 	return rows, err
 }

@@ -67,7 +67,7 @@ func (t *term) refreshTopics(ctx context.Context) (topics []topicDue, err error)
 	// Or it could forget a topic that was parked while it asked.
 	t.ledger.saving.Lock()
 	defer t.ledger.saving.Unlock()
-	err = t.db.poll(ctx, collectInto(&topics, pgx.RowToStructByPos[topicDue]), `SELECT name, due_in FROM waybill.parked_topics()`)
+	err = t.db.poll(ctx, pg.Into(&topics, pgx.RowToStructByPos[topicDue]), `SELECT name, due_in FROM waybill.parked_topics()`)
 	if err != nil {
 		return nil, err
 	}

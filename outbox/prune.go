@@ -25,7 +25,7 @@ const (
 // PruneRequest says what [Admin.Prune] deletes.
 type PruneRequest struct {
 	// OlderThan is how long ago an event must have been published. The default
-	// is [DefaultReplayWindow].
+	// is [DefaultReplayWindow], whatever [RelayConfig.ReplayWindow] the relay has.
 	OlderThan time.Duration `json:"olderThan,omitzero"`
 	// ByAgeAlone goes by the time of the append, and deletes events that no
 	// relay has published. It is for an outbox that only change data capture
@@ -59,7 +59,7 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request
 		return Pruned{}, err
 	}
 	if err := a.db.mayPrune(ctx, request); err != nil {
-		return Pruned{}, a.explain(ctx, err)
+		return Pruned{}, a.gate.Explain(ctx, err)
 	}
 	if !request.DryRun {
 		if err := audit.NeedReason(entry.Action, entry.Reason); err != nil {
@@ -70,12 +70,13 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request
 			return Pruned{}, err
 		}
 	}
-	count, err := a.db.prune(ctx, request)
+	pass := &pruning{PruneRequest: request, db: a.db}
+	err := pass.run(ctx)
 	if err == nil && !request.DryRun {
-		entry.Subject += fmt.Sprintf(": %d deleted", count)
+		entry.Subject += fmt.Sprintf(": %d deleted", pass.count)
 		err = a.gate.Record(ctx, a.db.pool, entry, audit.Done)
 	}
-	return Pruned{Events: count}, err
+	return Pruned{Events: pass.count}, err
 }
 
 func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
@@ -86,7 +87,7 @@ func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
 	case err != nil:
 		return err
 	case request.OlderThan < 0:
-		return errors.New("outbox: PruneRequest.OlderThan must not be negative")
+		return audit.Invalid("PruneRequest.OlderThan must not be negative")
 	case request.ByAgeAlone && relayed:
 		return errors.New("outbox: a relay is live or has parked events, so pruning by age alone could lose events that it has yet to publish")
 	case archives && request.Archive == nil && !request.DryRun:
@@ -101,10 +102,14 @@ func (t *term) maintain(stop, _ context.Context) error {
 	window := t.config.ReplayWindow
 	for wait := time.Duration(0); pause(stop, wait, nil); wait = min(window/4, time.Minute) {
 		healErr := t.db.healSequence(stop)
-		count, pruneErr := t.db.prune(stop, PruneRequest{OlderThan: window, Archive: t.config.Archive})
-		t.telemetry.pruned.Add(stop, count, t.telemetry.schema)
-		_, expireErr := parked.Expire(stop, t.db.pool, t.db.schema, deadletter.RelayOwner, window)
-		err := errors.Join(healErr, pruneErr, expireErr,
+		began, pass := time.Now(), &pruning{PruneRequest: PruneRequest{OlderThan: window, Archive: t.config.Archive}, db: t.db}
+		err := pass.run(stop)
+		t.telemetry.pruned.Add(stop, pass.count, t.telemetry.schema)
+		if err == nil {
+			// Only as far as events have gone: without its repair, an event would be republished as a marker.
+			_, err = parked.Expire(stop, t.db.pool, t.db.schema, deadletter.RelayOwner, pass.began.Sub(pass.before)+time.Since(began))
+		}
+		err = errors.Join(healErr, err,
 			t.db.exec(stop, `DELETE FROM waybill.republishes WHERE finished_at < now() - $1::interval`, window))
 		if err != nil && stop.Err() == nil {
 			t.config.Logger.WarnContext(stop, "outbox retention failed", "error", escaped.Text(err.Error()))
@@ -116,27 +121,27 @@ func (t *term) maintain(stop, _ context.Context) error {
 // pruning is one pass of retention.
 type pruning struct {
 	PruneRequest
-	db     *database
-	before time.Time
-	count  int64
+	db *database
+	// It deletes what was published by before. Both times are the database's.
+	began, before time.Time
+	count         int64
 }
 
-func (db *database) prune(ctx context.Context, request PruneRequest) (int64, error) {
+func (p *pruning) run(ctx context.Context) error {
 	// An unfinished republish stops the clock, though not for ever.
-	before, err := one(ctx, db, pgx.RowTo[time.Time], `
-		SELECT least(now(), min(requested_at)) - $1::interval
-		FROM waybill.republishes WHERE finished_at IS NULL AND requested_at > now() - interval '1 day'`, request.OlderThan)
-	if err != nil {
-		return 0, err
-	}
-	p := &pruning{PruneRequest: request, db: db, before: before}
-	if !request.ByAgeAlone || !request.DryRun { // or a dry run would count events twice
+	b := p.db.begin()
+	b.add(`
+		SELECT now(), least(now(), min(requested_at)) - $1::interval
+		FROM waybill.republishes WHERE finished_at IS NULL AND requested_at > now() - interval '1 day'`,
+		p.OlderThan).QueryRow(into(&p.began, &p.before))
+	err := b.commit(ctx)
+	if err == nil && (!p.ByAgeAlone || !p.DryRun) { // or a dry run would count events twice
 		err = p.published(ctx)
 	}
-	if err == nil && request.ByAgeAlone {
+	if err == nil && p.ByAgeAlone {
 		err = p.appended(ctx)
 	}
-	return p.count, err
+	return err
 }
 
 // published deletes old evidence together with the events that it names. What
@@ -201,12 +206,7 @@ func (p *pruning) remove(ctx context.Context, b *batch, positions []int64) error
 		return nil
 	}
 	if p.Archive != nil {
-		err := p.db.readAll(ctx, positions, func(records []*record) error {
-			ctx, cancel := context.WithTimeout(ctx, archiveTimeout)
-			defer cancel()
-			return p.Archive(ctx, mapped(records, func(r *record) envelope.Event { return r.Event }))
-		})
-		if err != nil {
+		if err := p.db.readAll(ctx, positions, func(records []*record) error { return p.archive(ctx, records) }); err != nil {
 			return fmt.Errorf("archive events: %w", err)
 		}
 	}
@@ -219,4 +219,15 @@ func (p *pruning) remove(ctx context.Context, b *batch, positions []int64) error
 	}
 	p.count += count
 	return nil
+}
+
+func (p *pruning) archive(ctx context.Context, records []*record) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, archiveTimeout)
+	defer cancel()
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("the hook panicked: %v", cause)
+		}
+	}()
+	return p.Archive(ctx, mapped(records, func(r *record) envelope.Event { return r.Event }))
 }

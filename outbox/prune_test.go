@@ -155,3 +155,50 @@ func TestPruningByAgeAloneIsExplicitAndNeedsNoRelay(t *testing.T) {
 	_, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{ByAgeAlone: true})
 	assert.ErrorContains(t, err, "a relay is live")
 }
+
+func TestRepairOutlivesItsEvent(t *testing.T) {
+	f, ctx, log := setUp(t), t.Context(), &logbook{}
+	f.append(note("a", "a1"))
+	f.failing(bus.ErrRejected, "a1")
+	f.drain()
+	f.heal()
+	_, err := f.registry.Repair(ctx, ops, f.publication("a1").LetterID, deadletter.Repair{Body: []byte(`"mended"`)})
+	require.NoError(t, err)
+	f.drain()
+	f.age("7 days 1 hour")
+	f.exec(`UPDATE waybill.parked SET closed_at = closed_at - '7 days 1 hour'::interval`)
+	const mended = `waybill.parked WHERE repair_body IS NOT NULL`
+
+	// Two things keep an event past its window: an archive that fails, and an unfinished republish.
+	stop := f.run(outbox.RelayConfig{Logger: log.logger(), Archive: func(context.Context, []envelope.Event) error { return errors.New("full") }})
+	log.await(t, "retention failed")
+	stop()
+	require.Equal(t, 1, f.count(mended))
+
+	_, err = f.admin.Republish(ctx, ops, outbox.RepublishRequest{})
+	require.NoError(t, err)
+	f.exec(`UPDATE waybill.republishes SET requested_at = requested_at - '2 hours'::interval, due_at = 'infinity';
+		INSERT INTO waybill.republishes (id, tenant_id, source, topic, aggregate_id, next_position, end_position, events, due_at, finished_at)
+		VALUES (gen_random_uuid(), '*', '', '', '', 0, 0, 0, NULL, now() - '8 days'::interval)`)
+	stop = f.run(outbox.RelayConfig{})
+	pgtest.Eventually(t, func() bool { return f.count(`waybill.republishes`) == 1 }, "a pass of retention ends with old requests")
+	stop()
+	f.exec(`UPDATE waybill.republishes SET due_at = now()`)
+	f.drain()
+	assert.Equal(t, "a1 a1", f.published(), "not a marker, which a new consumer would skip")
+
+	f.run(outbox.RelayConfig{})
+	pgtest.Eventually(t, func() bool { return f.count(`waybill.events`)+f.count(mended) == 0 })
+}
+
+func TestArchiveThatPanicsKeepsItsEvents(t *testing.T) {
+	f, log := setUp(t), &logbook{}
+	f.append(note("a", "a1"))
+	f.run(outbox.RelayConfig{ReplayWindow: 20 * time.Millisecond, Logger: log.logger(), Archive: func(context.Context, []envelope.Event) error {
+		panic("no bucket")
+	}})
+	log.await(t, "no bucket")
+	f.append(note("a", "a2"))
+	f.awaitPublished("a1 a2")
+	assert.Equal(t, 2, f.count(`waybill.events`))
+}

@@ -11,6 +11,8 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // ErrNotFound means that the tenant has no such event, or that it was pruned.
@@ -63,7 +65,7 @@ func (a *Admin) Publication(ctx context.Context, actor, tenant, eventID string) 
 func (a *Admin) Publications(ctx context.Context, actor string, key envelope.Key) iter.Seq2[Publication, error] {
 	if key.Tenant == "" || key.Tenant == deadletter.AllTenants {
 		return sequence(func(func([]Publication) error) error {
-			return errors.New("outbox: an aggregate's key needs its tenant")
+			return audit.Invalid("an aggregate's key needs its tenant")
 		})
 	}
 	return a.publications(ctx, actor, key.Tenant, "aggregateId", key.Aggregate, `
@@ -75,16 +77,16 @@ func (a *Admin) Publications(ctx context.Context, actor string, key envelope.Key
 // publications yields the evidence of the positions that sql finds for a tenant and an ID.
 func (a *Admin) publications(ctx context.Context, actor, tenant, field, id, sql string) iter.Seq2[Publication, error] {
 	return sequence(func(emit func([]Publication) error) error {
-		tenant, err := a.mayRead(ctx, actor, tenant)
+		tenant, err := a.gate.MayRead(ctx, actor, tenant)
 		if err != nil {
 			return err
 		}
-		if err := envelope.CheckIdentifier(field, id); err != nil {
+		if err := audit.CheckIdentifier(field, id); err != nil {
 			return err
 		}
 		positions, err := all(ctx, a.db, pgx.RowTo[int64], sql, tenant, id)
 		if err != nil {
-			return a.explain(ctx, err)
+			return a.gate.Explain(ctx, err)
 		}
 		slices.Sort(positions)
 		return a.db.readAll(ctx, positions, func(records []*record) error {
@@ -130,7 +132,7 @@ func (db *database) evidence(ctx context.Context, records []*record) ([]Publicat
 		slices.Compact(mapped(records, func(r *record) int64 { return r.position - r.position%blockSize })),
 		spansOf(positionsOf(records)).String()).Query(func(rows pgx.Rows) error {
 		var found Publication
-		_, err := pgx.ForEachRow(rows, []any{&found.Position, utc{&found.PublishedAt}, &found.BrokerMessageID}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&found.Position, pg.UTC(&found.PublishedAt), &found.BrokerMessageID}, func() error {
 			p := byPosition[found.Position]
 			p.PublishedAt, p.BrokerMessageID = found.PublishedAt, found.BrokerMessageID
 			if p.State != Waived {

@@ -13,9 +13,9 @@ import (
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
-	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
 
@@ -60,19 +60,19 @@ const republicationColumns = `id::text, tenant_id, source, topic, aggregate_id, 
 	events, published, rejected, failures, next_position, end_position`
 
 func scanRepublication(row pgx.CollectableRow) (r Republication, err error) {
-	err = row.Scan(&r.ID, &r.Tenant, &r.Source, &r.Topic, &r.Aggregate, utc{&r.Since}, utc{&r.Until}, utc{&r.RequestedAt}, utc{&r.FinishedAt},
+	err = row.Scan(&r.ID, &r.Tenant, &r.Source, &r.Topic, &r.Aggregate, pg.UTC(&r.Since), pg.UTC(&r.Until), pg.UTC(&r.RequestedAt), pg.UTC(&r.FinishedAt),
 		&r.Events, &r.Published, &r.Rejected, &r.Failures, &r.remaining.from, &r.remaining.to)
 	return r, err
 }
 
 func (s Selection) check() error {
 	for field, value := range map[string]string{"tenantId": s.Tenant, "source": s.Source, "topic": s.Topic, "aggregateId": s.Aggregate} {
-		if err := envelope.CheckIdentifier(field, value); value != "" && err != nil {
+		if err := audit.CheckIdentifier(field, value); value != "" && err != nil {
 			return err
 		}
 	}
 	if !s.Until.IsZero() && !s.Since.Before(s.Until) {
-		return errors.New("outbox: the selection's Since must be before its Until")
+		return audit.Invalid("the selection's Since must be before its Until")
 	}
 	return nil
 }
@@ -119,7 +119,7 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 		}
 	}
 	if err != nil || request.DryRun {
-		return r, a.explain(ctx, err)
+		return r, a.gate.Explain(ctx, err)
 	}
 	r.ID = uuid.NewString()
 	entry.Subject += ", as request " + r.ID
@@ -127,7 +127,7 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 		return tx.QueryRow(ctx, a.db.schema.SQL(`
 			INSERT INTO waybill.republishes (tenant_id, source, topic, aggregate_id, since, until, id, next_position, end_position, events)
 			VALUES ($1::text, $2::text, $3::text, $4::text, $5::timestamptz, $6::timestamptz, $7::text::uuid, $8::int8, $9::int8, $10::int8)
-			RETURNING requested_at`), r.args(r.ID, r.remaining.from, r.remaining.to, r.Events)...).Scan(utc{&r.RequestedAt})
+			RETURNING requested_at`), r.args(r.ID, r.remaining.from, r.remaining.to, r.Events)...).Scan(pg.UTC(&r.RequestedAt))
 	})
 	if err != nil {
 		return Republication{}, err

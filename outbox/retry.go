@@ -14,6 +14,7 @@ import (
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
@@ -133,7 +134,7 @@ func (db *database) dueRows(ctx context.Context, topic string, limit int) (rows 
 			) AS p
 			WHERE due.first
 		) AS p
-		WHERE coalesce(before, 0) < $3::int8 ORDER BY p.turn`, topic, limit, maxRetryBytes).Query(collectInto(&rows, parked.Scan))
+		WHERE coalesce(before, 0) < $3::int8 ORDER BY p.turn`, topic, limit, maxRetryBytes).Query(pg.Into(&rows, parked.Scan))
 	err = b.commit(ctx)
 	return rows, due, err
 }
@@ -211,7 +212,7 @@ func (s *settlement) decide(tried *parked.Row, row parked.Row, r *record, at tim
 		// A rejected marker closes the row too, or nothing ever could.
 		c.Row.State, c.Failure = deadletter.Waived, err
 		if err != nil {
-			c.Outcome = "waived without a marker"
+			c.Outcome = audit.Unmarked
 		}
 	case err != nil:
 		s.changes = append(s.changes, afterFailure(row, err))

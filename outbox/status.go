@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // statusRows is how many pending rows, and how many parked ones, a status looks at.
@@ -22,6 +22,11 @@ const pendingEvents = `
 		ORDER BY position LIMIT $1::int4) AS e
 	LIMIT $1::int4`
 
+// tenantsRelayRows selects the relay's open rows of tenant $2 by the operators'
+// index, so that no other tenant's rows count towards the limit.
+const tenantsRelayRows = `parked_at > '-infinity' AND state IN ('waiting', 'retrying', 'quarantined')
+	AND cause IN ('BEHIND', 'PUBLISH_FAILED', 'PUBLISH_REJECTED') AND owner = 'relay' AND tenant_id = $2::text`
+
 // Status is the state of an outbox. All times are the database's.
 type Status struct {
 	At time.Time `json:"at"`
@@ -33,9 +38,9 @@ type Status struct {
 	// Parked counts events that are retrying, quarantined, or behind one that is.
 	Parked         int64     `json:"parked"`
 	OldestParkedAt time.Time `json:"oldestParkedAt,omitzero"`
-	// Approximate is set when over 50,000 events are pending or parked. The
-	// backlog of all tenants is then estimated from positions, and the other
-	// counts are lower bounds.
+	// Approximate is set when over 50,000 events are parked, or are pending in
+	// the whole outbox. The backlog of all tenants is then estimated from
+	// positions, and the other counts are lower bounds.
 	Approximate bool `json:"approximate,omitzero"`
 	// Republishes has the unfinished requests first, then the latest: 20 at most.
 	Republishes []Republication `json:"republishes,omitempty"`
@@ -74,20 +79,12 @@ type Blocker struct {
 
 // Status reports the backlog and what holds it up. Its cost does not grow with the tables.
 func (a *Admin) Status(ctx context.Context, actor, tenant string) (Status, error) {
-	tenant, err := a.mayRead(ctx, actor, tenant)
+	tenant, err := a.gate.MayRead(ctx, actor, tenant)
 	if err != nil {
 		return Status{}, err
 	}
 	status, err := a.db.status(ctx, tenant)
-	return status, a.explain(ctx, err)
-}
-
-// utc scans a timestamptz, with the zero time for NULL.
-type utc struct{ into *time.Time }
-
-func (u utc) ScanTimestamptz(t pgtype.Timestamptz) error {
-	*u.into = t.Time.UTC()
-	return nil
+	return status, a.gate.Explain(ctx, err)
 }
 
 func (db *database) status(ctx context.Context, tenant string) (Status, error) {
@@ -98,20 +95,23 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 	b.add(`
 		SELECT count(*) FILTER (WHERE $2::text IN ('*', tenant_id)), min(appended_at) FILTER (WHERE $2::text IN ('*', tenant_id)),
 			CASE WHEN count(*) < $1::int4 THEN 0 ELSE (SELECT max(position) FROM waybill.events) - max(position) END
-		FROM (`+pendingEvents+`) AS pending`, statusRows, tenant).QueryRow(into(&s.Backlog, utc{&s.OldestPendingAt}, &uncounted))
+		FROM (`+pendingEvents+`) AS pending`, statusRows, tenant).QueryRow(into(&s.Backlog, pg.UTC(&s.OldestPendingAt), &uncounted))
+	open, args := relayRows+` ORDER BY topic`, []any{statusRows}
+	if tenant != deadletter.AllTenants {
+		open, args = tenantsRelayRows, append(args, tenant)
+	}
 	b.add(`
-		SELECT count(*) FILTER (WHERE $2::text IN ('*', tenant_id)), min(appended_at) FILTER (WHERE $2::text IN ('*', tenant_id)),
-			count(*) = $1::int4
-		FROM (SELECT tenant_id, appended_at FROM waybill.parked WHERE `+relayRows+` ORDER BY topic LIMIT $1::int4) AS open`,
-		statusRows, tenant).QueryRow(into(&s.Parked, utc{&s.OldestParkedAt}, &moreParked))
+		SELECT count(*), min(appended_at), count(*) = $1::int4
+		FROM (SELECT appended_at FROM waybill.parked WHERE `+open+` LIMIT $1::int4) AS open`,
+		args...).QueryRow(into(&s.Parked, pg.UTC(&s.OldestParkedAt), &moreParked))
 	b.add(`
 		SELECT `+republicationColumns+` FROM waybill.republishes WHERE $1::text IN ('*', tenant_id)
-		ORDER BY finished_at DESC NULLS FIRST, requested_at LIMIT 20`, tenant).Query(collectInto(&s.Republishes, scanRepublication))
-	b.add(`SELECT clock_timestamp(), expires_at > clock_timestamp() FROM waybill.lease`).QueryRow(into(utc{&s.At}, &s.RelayLive))
+		ORDER BY finished_at DESC NULLS FIRST, requested_at LIMIT 20`, tenant).Query(pg.Into(&s.Republishes, scanRepublication))
+	b.add(`SELECT clock_timestamp(), expires_at > clock_timestamp() FROM waybill.lease`).QueryRow(into(pg.UTC(&s.At), &s.RelayLive))
 	if tenant == deadletter.AllTenants {
 		b.add(`
 			SELECT (SELECT max(recorded_at) FROM waybill.publications), count(*) - 1
-			FROM unnest((SELECT pending FROM waybill.checkpoint ORDER BY id DESC LIMIT 1))`).QueryRow(into(utc{&s.LastPublishedAt}, &s.Holes))
+			FROM unnest((SELECT pending FROM waybill.checkpoint ORDER BY id DESC LIMIT 1))`).QueryRow(into(pg.UTC(&s.LastPublishedAt), &s.Holes))
 	}
 	if err := b.commit(ctx); err != nil {
 		return Status{}, err
@@ -138,6 +138,6 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 }
 
 func scanBlocker(row pgx.CollectableRow) (b Blocker, err error) {
-	err = row.Scan(&b.PID, &b.PreparedID, utc{&b.Since}, &b.Role, &b.Application, &b.State)
+	err = row.Scan(&b.PID, &b.PreparedID, pg.UTC(&b.Since), &b.Role, &b.Application, &b.State)
 	return b, err
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -137,6 +138,11 @@ func (a *app) one(ctx context.Context, part string) (*database, error) {
 }
 
 func (db *database) has(part string) bool { return db.installed[part].Current > 0 }
+
+// parts returns which of the outbox and the inbox it has.
+func (db *database) parts() []string {
+	return slices.DeleteFunc(slices.Clone(bothParts), func(part string) bool { return !db.has(part) })
+}
 
 func (db *database) need(part string) error {
 	switch {

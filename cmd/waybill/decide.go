@@ -7,14 +7,15 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/retry"
+	"github.com/parcelflow/waybill/internal/spelling"
 )
 
 // decision is a replay, a repair or a waive.
@@ -61,15 +62,10 @@ func (a *app) repairCommand() *cobra.Command {
 	d := &decision{change: change{app: a}, action: deadletter.ActionRepair}
 	var bodyFile string
 	var headers []string
-	cmd := command("repair ID", "Replay a letter with a corrected encoding\n\nThe original is kept. A changed business fact needs a new event instead.",
+	cmd := command("repair ID", "Replay a letter with a corrected encoding\n\nThe original is kept, and this repair replaces any earlier one.\nA changed business fact needs a new event instead.",
 		cobra.ExactArgs(1), func(ctx context.Context, args []string) (err error) {
-			d.repair.Headers = map[string]string{}
-			for _, header := range headers {
-				name, value, ok := strings.Cut(header, "=")
-				if !ok {
-					return usage("write --header %q as NAME=VALUE", header)
-				}
-				d.repair.Headers[name] = value
+			if d.repair.Headers, err = spelling.Headers(headers); err != nil {
+				return usage("%v", err)
 			}
 			if bodyFile != "" {
 				if d.repair.Body, err = a.readBody(bodyFile); err != nil {
@@ -80,7 +76,7 @@ func (a *app) repairCommand() *cobra.Command {
 		})
 	cmd.Flags().StringVar(&bodyFile, "body", "", "`file` with the corrected body, or - for standard input")
 	cmd.Flags().IntVar(&d.repair.Version, "version", 0, "the event's true version")
-	cmd.Flags().StringArrayVar(&headers, "header", nil, "a corrected header, as `NAME=VALUE`; may be repeated")
+	cmd.Flags().StringArrayVar(&headers, "header", nil, "a corrected header, as `NAME=VALUE` or \"NAME: VALUE\"; may be repeated")
 	cmd.MarkFlagsOneRequired("body", "version", "header")
 	d.flags(cmd)
 	return cmd
@@ -149,6 +145,8 @@ func (d *decision) await(ctx context.Context, db *database, owner string, ticket
 		return outcome{Ticket: ticket, Outcome: deadletter.OutcomeRequested}, err
 	case err != nil:
 		return outcome{ticket, deadletter.OutcomeRequested, d.whyPending(ctx, db, owner)}, errPending
+	case entry.Outcome == audit.Unmarked:
+		return outcome{ticket, entry.Outcome, "Consumers will wait for its number: see waybill move --help."}, errAttention
 	case deadletter.State(entry.Outcome).Open():
 		return outcome{ticket, entry.Outcome, "It is still parked: waybill dead-letters show " + ticket.LetterID}, errAttention
 	}

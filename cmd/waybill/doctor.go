@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -112,9 +113,12 @@ func (db *database) grantProblems(ctx context.Context, role string, as []string)
 	if len(missing) > screenRows {
 		missing = append(missing[:screenRows], fmt.Sprintf("and %d more", len(missing)-screenRows))
 	}
+	cure := slices.Concat([]string{"waybill migrate"}, db.parts(), []string{
+		"--schema", shellWord(db.schema.Name()), "--grants", shellWord(cmp.Or(role, "ROLE")), "--as", strings.Join(as, ","),
+	})
 	return []problem{{
 		"The role lacks " + strings.Join(missing, ", ") + ".",
-		"As the owner, run what waybill migrate --grants " + shellWord(cmp.Or(role, "ROLE")) + " --as " + strings.Join(as, ",") + " prints, and grant EXECUTE if it was revoked from PUBLIC.",
+		"As the owner, run what `" + strings.Join(cure, " ") + "` prints, and grant EXECUTE if it was revoked from PUBLIC.",
 	}}, nil
 }
 

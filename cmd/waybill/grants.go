@@ -9,6 +9,7 @@ import (
 
 	"github.com/parcelflow/waybill/internal/grants"
 	"github.com/parcelflow/waybill/internal/schema"
+	"github.com/parcelflow/waybill/internal/spelling"
 )
 
 var jobs = map[string]map[string]grants.Role{
@@ -25,7 +26,7 @@ func jobsFlag(cmd *cobra.Command, names *[]string) {
 // rolesFor returns what the named jobs need on those parts that count.
 func rolesFor(names []string, counts func(part string) bool) (roles []grants.Role, err error) {
 	for _, name := range names {
-		job, known := jobs[letters(name)]
+		job, known := jobs[spelling.Fold(name)]
 		if !known {
 			return nil, usage("--as %q is none of producer, relay, consumer and operator", name)
 		}

@@ -3,30 +3,46 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/internal/lettertest"
 	"github.com/parcelflow/waybill/internal/pgtest"
+	"github.com/parcelflow/waybill/outbox"
 )
 
 func TestMain(m *testing.M) { pgtest.Main(m) }
 
-// shell returns a function that runs a command line on a schema, with no input, and checks its exit code.
+// typed runs a command line with some input, checks its exit code, and returns all that it printed.
+func typed(t *testing.T, want int, input string, args ...string) string {
+	t.Helper()
+	var out bytes.Buffer
+	require.Equal(t, want, run(t.Context(), args, strings.NewReader(input), &out, &out), "%q\n%s", args, &out)
+	require.False(t, strings.ContainsFunc(strings.ReplaceAll(out.String(), "\n", ""), isHidden), "%q", &out)
+	return out.String()
+}
+
+// on points a command line at a schema of the shared server.
+func on(schema, line string, more ...string) []string {
+	return slices.Concat(strings.Fields(line), more, []string{"-d", pgtest.DSN(), "--schema", schema})
+}
+
+// shell returns a function that runs a command line on a schema, with no input.
 func shell(t *testing.T, schema string) func(want int, line string) string {
 	t.Parallel()
 	return func(want int, line string) string {
 		t.Helper()
-		var out bytes.Buffer
-		code := run(t.Context(), append(strings.Fields(line), "-d", pgtest.DSN(), "--schema", schema), strings.NewReader(""), &out, &out)
-		require.Equal(t, want, code, "%s\n%s", line, &out)
-		require.False(t, strings.ContainsFunc(strings.ReplaceAll(out.String(), "\n", ""), isHidden), "%q", &out)
-		return out.String()
+		return typed(t, want, "", on(schema, line)...)
 	}
 }
 
@@ -88,6 +104,11 @@ func TestReconcileAndMend(t *testing.T) {
 	waybill(0, "resume fulfillment-v1 -t tn-a")
 	waybill(0, "erase -t tn-a -y -r x")
 	assert.Equal(t, 1, s.Count("events WHERE erased"))
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.publications SET recorded_at = now() - '10 days'::interval`)
+	assert.Contains(t, waybill(0, "prune -y -r x"), "The outbox is left as it is")
+	assert.Equal(t, 1, s.Count("events"), "its relay may keep events longer than the default")
+	waybill(2, "prune --older-than 1M -y -r x")
+	waybill(2, "republish --since today --until yesterday -y")
 	waybill(0, "prune --older-than 1ms -y -r x")
 	assert.Zero(t, s.Count("pauses")+s.Count("events"))
 	waybill(0, "drop fulfillment-v1 -y -r x")
@@ -100,18 +121,125 @@ func TestMigrateAndDoctor(t *testing.T) {
 	assert.Contains(t, waybill(1, "status"), "no outbox and no inbox")
 	waybill(0, "migrate outbox")
 	assert.Contains(t, waybill(1, "pause billing"), "has no inbox")
+	assert.Contains(t, waybill(2, "prune -y -r x"), "give --older-than")
 	pgtest.Exec(t, pool, "CREATE ROLE "+schema)
 	defer pgtest.Exec(t, pool, "DROP OWNED BY "+schema+"; DROP ROLE "+schema)
-	assert.Regexp(t, `(?s)lacks DELETE on events.*No relay`, waybill(3, "doctor --role "+schema))
-	pgtest.Exec(t, pool, waybill(0, "migrate outbox --grants "+schema)+"ALTER TABLE "+schema+".events SET UNLOGGED")
+	report := waybill(3, "doctor --role "+schema)
+	assert.Regexp(t, `(?s)lacks DELETE on events.*No relay`, report)
+	cure := regexp.MustCompile("`waybill (.*)` prints").FindStringSubmatch(report)[1]
+	pgtest.Exec(t, pool, typed(t, 0, "", strings.Fields(cure)...)+"ALTER TABLE "+schema+".events SET UNLOGGED")
 	assert.Regexp(t, `(?s)grants +ok.*UNLOGGED`, waybill(3, "doctor --role "+schema))
 	assert.Contains(t, waybill(0, "migrate inbox --dir "+t.TempDir()), "waybill_inbox.up.sql")
 }
 
-func TestTimeSpellings(t *testing.T) {
-	want := time.Date(2026, 3, 1, 15, 4, 0, 0, time.UTC)
-	for _, text := range []string{"2026-03-01t15:04:00z", "2026-03-01 15:04", "2026-03-01 16:04:00+01", want.String(), "1 day 2h ago", "26H"} {
-		got, err := parseTime(text, want.Add(26*time.Hour))
-		assert.True(t, err == nil && got.Equal(want), "%s: %v, %v", text, got, err)
+func TestPrintedMigrationsMakeTheTables(t *testing.T) {
+	schema, pool := pgtest.Schema(t), pgtest.Pool(t)
+	waybill := shell(t, schema)
+	assert.NotContains(t, waybill(0, "migrate inbox --print"), "events_position_key")
+	pgtest.Exec(t, pool, waybill(0, "migrate --print"))
+	assert.Regexp(t, `(?s)no relay, 0 pending.*no consumer has run yet`, waybill(3, "status"))
+	assert.Regexp(t, `schema +ok`, waybill(3, "doctor"))
+}
+
+func TestSchemaWithAnotherToolsMigrations(t *testing.T) {
+	schema := pgtest.Schema(t)
+	waybill := shell(t, schema)
+	pgtest.Exec(t, pgtest.Pool(t), "CREATE SCHEMA IF NOT EXISTS "+schema+"; CREATE TABLE "+schema+".migrations (id int, name text)")
+	assert.Contains(t, waybill(1, "migrate outbox"), "give Waybill a schema of its own")
+}
+
+func TestOnlyYesConfirms(t *testing.T) {
+	t.Parallel()
+	s := lettertest.New(t)
+	for i, c := range []struct {
+		answer    string
+		confirmed bool
+	}{{"y\n", true}, {" YES\r\n", true}, {"y", true}, {"\n", false}, {"n\ny\n", false}, {"yes please\n", false}, {"", false}} {
+		id := s.Quarantine("tn-a", fmt.Sprint("ord-", i))
+		code, requests := exitFailed, 0
+		if c.confirmed {
+			code, requests = exitPending, 1
+		}
+		assert.Contains(t, typed(t, code, c.answer, on(s.Schema, "dl waive -r junk --wait 0 "+id)...), "Go on? [y/N]")
+		assert.Equal(t, requests, s.Count("parked WHERE request = 'waive' AND id = '"+id+"'"), "%q", c.answer)
 	}
+}
+
+func TestRepairFromAFileAndHeaders(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	broken := s.Event("tn-a", "ord-1", 1, lettertest.Order{})
+	broken.Data = []byte(`{"note": "café"`)
+	mislabelled := s.Message(s.Event("tn-a", "ord-2", 1, lettertest.Order{Problem: "x"}))
+	mislabelled.Headers["ce_type"] = "OrderAcepted"
+	s.DeliverMessages(s.Message(broken), mislabelled)
+	first, second := s.LetterID("ord-1.1"), s.LetterID("ord-2.1")
+	s.RunConsumer()
+
+	file := filepath.Join(t.TempDir(), "body.json")
+	waybill(0, "dl show --save-body "+file+" "+first)
+	waybill(1, "dl show --save-body "+file+" "+second)
+	saved, err := os.ReadFile(file)
+	require.NoError(t, err)
+	require.Equal(t, broken.Data, saved)
+
+	waybill(1, "dl repair --body "+file+".missing "+first)
+	assert.Contains(t, waybill(2, "dl repair --body - "+first), "body is empty")
+	assert.Contains(t, typed(t, 2, strings.Repeat(" ", 2<<20), on(s.Schema, "dl repair --body - "+first)...), "more than the 1000000 bytes")
+	waybill(2, "dl repair --header ce_type "+second)
+	require.Zero(t, s.Count("parked WHERE repaired"))
+
+	require.NoError(t, os.WriteFile(file, slices.Concat([]byte("\uFEFF"), saved, []byte("}\r\n")), 0o600))
+	waybill(0, "dl repair --wait 1m --body "+file+" "+first)
+	typed(t, 0, `{"note": "piped"}`, on(s.Schema, "dl repair --wait 1m --body - --header ce_type=OrderAccepted "+second,
+		"--header", "Content-Type: application/json; charset=utf-8")...)
+	assert.Equal(t, []string{"café", "piped"}, pgtest.Column[string](t, s.Pool, `SELECT note FROM `+s.Schema+`.effects ORDER BY id`))
+	assert.Contains(t, waybill(0, "dl show "+second), "Content-Type: application/json; charset=utf-8")
+}
+
+func TestWaiveThatLeavesAGapNeedsAttention(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.Bus.SetFaults(membus.Faults{MaxMessageBytes: 1})
+	s.RunRelay()
+	id := s.LetterID(s.Append("tn-a", "ord-1", lettertest.Order{}))
+	assert.Contains(t, waybill(3, "dl waive -y -r x --wait 1m "+id), "Consumers will wait")
+}
+
+func TestTenantBehindAnothersBacklogIsNotCalledWell(t *testing.T) {
+	assert.Empty(t, relayProblems(&outbox.Status{RelayLive: true}))
+	assert.Len(t, relayProblems(&outbox.Status{RelayLive: true, Approximate: true}), 1)
+}
+
+func TestSeveralDatabases(t *testing.T) {
+	t.Parallel()
+	producer, consumer, empty := lettertest.New(t), lettertest.New(t), pgtest.Schema(t)
+	consumer.Bus = producer.Bus
+	both := func(want int, line string, more ...string) string {
+		t.Helper()
+		return typed(t, want, "", on(consumer.Schema, "", on(producer.Schema, line, more...)...)...)
+	}
+	producer.RunRelay()
+	consumer.RunConsumer()
+	applied := producer.Append("tn-a", "ord-1", lettertest.Order{})
+	stuck := producer.Append("tn-a", "ord-2", lettertest.Order{Problem: "no depot"})
+	consumer.LetterID(stuck)
+	consumer.AwaitCount(1, "effects")
+	pgtest.Eventually(t, func() bool { return producer.Count("publications, unnest(offsets)") == 2 })
+
+	assert.Regexp(t, `(?s)#1: all is well.*#2: needs attention.*PERMANENT_FAILURE.*gave for \w+#2`, both(3, "status"))
+	assert.Regexp(t, `(?s)#1 +order-service +appended.*#2 +fulfillment-v1 +applied`, both(0, "trace "+applied))
+	assert.Regexp(t, `#2 +fulfillment-v1 +parked`, both(3, "trace "+stuck))
+	assert.Regexp(t, `(?s)#2 +fulfillment-v1 .*ord-2 .*1 level, 1 behind, 0 ahead`, both(3, "reconcile --grace 0"))
+	assert.Regexp(t, `(?s)#1: the outbox.*#2: the inbox`, both(0, "migrate"))
+	assert.Contains(t, both(2, "dl list"), "takes one --database")
+	assert.Contains(t, both(2, "status --schema "+empty), "once for each")
+
+	// One that cannot be read spoils only its own status, and stops an erasure before it starts.
+	third := on(empty, "")
+	assert.Regexp(t, `(?s)#1: could not be read.*#3: needs attention`, both(1, "status", third...))
+	both(1, "erase -t tn-a -y -r x", third...)
+	require.Zero(t, producer.Count("erasures")+consumer.Count("erasures"))
+	assert.Regexp(t, `2 events and 0 letters in \w+#1, 0 events and 1 letter in \w+#2`, both(0, "erase -t tn-a -y -r x"))
+	assert.Zero(t, producer.Count("events WHERE NOT erased")+consumer.Count("parked WHERE body IS NOT NULL"))
 }

@@ -104,7 +104,7 @@ func (a *app) migrate(ctx context.Context, named []string) error {
 	}
 	migrated := map[string][]string{}
 	for _, db := range databases {
-		parts := slices.DeleteFunc(slices.Clone(bothParts), func(part string) bool { return !db.has(part) })
+		parts := db.parts()
 		if len(named) > 0 {
 			parts = named
 		}

@@ -4,13 +4,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 	"time"
 	"unicode"
 	"unicode/utf16"
-	"unicode/utf8"
+
+	"github.com/parcelflow/waybill/internal/escaped"
 )
 
 // printer is the only way to the terminal. Nothing that it prints can move the
@@ -19,20 +19,7 @@ type printer struct{ w io.Writer }
 
 func isHidden(r rune) bool { return unicode.In(r, unicode.Cc, unicode.Cf, unicode.Zl, unicode.Zp) }
 
-// visible spells out control characters and bad UTF-8 as Go does.
-func visible(text string) string {
-	var b strings.Builder
-	for text != "" {
-		r, size := utf8.DecodeRuneInString(text)
-		piece := text[:size]
-		if isHidden(r) || r == utf8.RuneError && size == 1 {
-			piece = strings.Trim(strconv.QuoteToASCII(piece), `"`)
-		}
-		b.WriteString(piece)
-		text = text[size:]
-	}
-	return b.String()
-}
+func visible(text string) string { return escaped.Visible(text, isHidden) }
 
 func (p printer) line(format string, args ...any) {
 	fmt.Fprintln(p.w, visible(fmt.Sprintf(format, args...)))

@@ -89,19 +89,23 @@ func (p pruned) String() string {
 func (a *app) pruneCommand() *cobra.Command {
 	c := &change{app: a}
 	var request outbox.PruneRequest
-	cmd := command("prune", `Delete now what retention would delete
+	cmd := command("prune", `Delete old events, receipts and closed letters now
 
 Running relays and consumers do this by themselves. An inbox is pruned by the
-windows that its consumers last ran with, and an outbox by --older-than.`, cobra.NoArgs, func(ctx context.Context, _ []string) error {
-		if request.OlderThan == 0 {
-			return usage("--older-than must be above 0")
-		}
+windows that its consumers last ran with. An outbox does not know its relay's
+window, so it is pruned only with --older-than.`, cobra.NoArgs, func(ctx context.Context, _ []string) error {
 		db, err := a.one(ctx, partLetters)
-		if err != nil {
+		switch {
+		case err != nil:
 			return err
+		case request.OlderThan > 0:
+		case request.ByAgeAlone || !db.has(partInbox):
+			return usage("give --older-than, above 0: the relay's replay window, which is %dd unless configured", outbox.DefaultReplayWindow/day)
+		case db.has(partOutbox):
+			a.log.line("The outbox is left as it is: add --older-than to prune it too.")
 		}
 		return remove(ctx, c, "prune", "Pruned", func(decision deadletter.Decision, dryRun bool) (p pruned, err error) {
-			if request.DryRun = dryRun; db.has(partOutbox) {
+			if request.DryRun = dryRun; db.has(partOutbox) && request.OlderThan > 0 {
 				p.Outbox, err = db.outbox.Prune(ctx, decision, request)
 			}
 			if err == nil && db.has(partInbox) {
@@ -110,7 +114,7 @@ windows that its consumers last ran with, and an outbox by --older-than.`, cobra
 			return p, err
 		})
 	})
-	durationFlag(cmd, &request.OlderThan, "older-than", fmt.Sprintf("%dd", outbox.DefaultReplayWindow/day), "how long ago an outbox event must have been published")
+	durationFlag(cmd, &request.OlderThan, "older-than", "0", "how long ago an outbox event must have been published, such as 7d")
 	cmd.Flags().BoolVar(&request.ByAgeAlone, "by-age-alone", false, "also delete unpublished events, in an outbox that only change data capture reads")
 	c.flags(cmd, true)
 	return cmd

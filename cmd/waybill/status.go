@@ -60,7 +60,7 @@ func (a *app) statusCommand() *cobra.Command {
 					if i > 0 {
 						a.out.line("")
 					}
-					s.print(a.out)
+					s.print(a.out, len(a.urls)+len(a.schemas) > 0)
 				}
 			}), failure, attention)
 		})
@@ -94,6 +94,8 @@ func relayProblems(o *outbox.Status) (problems []problem) {
 		problems = append(problems, problem{"No relay is running.", "Start the producing service, and read its log. Nothing is lost meanwhile."})
 	case o.BacklogAge() > tooLong:
 		problems = append(problems, problem{"The relay is " + age(o.At, o.OldestPendingAt) + " behind.", "Read the relay's log: the broker is probably down or slow."})
+	case o.Approximate && o.Backlog == 0 && o.Parked == 0:
+		problems = append(problems, problem{"The relay is too far behind to tell whether this tenant's events wait.", "Run waybill status without --tenant."})
 	}
 	// PostgreSQL hides the start of another role's transaction, and a young one is normal.
 	if b := o.Blocker; b != nil && !b.Since.IsZero() && o.At.Sub(b.Since) > tooLong {
@@ -138,7 +140,8 @@ func (s status) letterProblems() (problems []problem) {
 	return problems
 }
 
-func (s status) print(p printer) {
+// print cannot repeat the flags that named the database, since they may hold a password.
+func (s status) print(p printer, namedByFlags bool) {
 	if s.Error != "" {
 		p.line("%s: could not be read", s.Database)
 		p.block("  ", s.Error)
@@ -175,7 +178,9 @@ func (s status) print(p printer) {
 		if first.Tenant != "" {
 			next += " --tenant " + shellWord(first.Tenant)
 		}
-		p.heading("Next: %s", next)
+		if p.heading("Next: %s", next); namedByFlags {
+			p.line("  Add the --database and --schema that you gave for %s.", s.Database)
+		}
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"net/http"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/audit"
 )
 
 // api answers with what call returns, as JSON.
@@ -34,10 +35,10 @@ func (r *request) decode(into any) error {
 	decoder := json.NewDecoder(r.Body)
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(into); err != nil && !errors.Is(err, io.EOF) {
-		return invalid("the body: %w", err)
+		return audit.Invalid("the body: %w", err)
 	}
 	if decoder.More() {
-		return invalid("the body must be one JSON object")
+		return audit.Invalid("the body must be one JSON object")
 	}
 	return nil
 }
@@ -86,7 +87,7 @@ func postDecision(r *request) (deadletter.Ticket, error) {
 	var repair deadletter.Repair
 	if body.Repair != nil {
 		if action != deadletter.ActionRepair {
-			return deadletter.Ticket{}, invalid("only the action repair takes a repair")
+			return deadletter.Ticket{}, audit.Invalid("only the action repair takes a repair")
 		}
 		repair = *body.Repair
 	}
@@ -106,7 +107,13 @@ func postBulk(r *request) (deadletter.BulkResult, error) {
 
 func (r *request) decideMatching(action deadletter.Action, reason string, dryRun bool) (deadletter.BulkResult, error) {
 	if r.params.Has("limit") || r.params.Has("after") {
-		return deadletter.BulkResult{}, invalid("a bulk decision takes every letter that matches, so it has no limit or after")
+		return deadletter.BulkResult{}, audit.Invalid("a bulk decision takes every letter that matches, so it has no limit or after")
+	}
+	for name := range r.params {
+		// A script's unset variable would widen the decision, perhaps to every tenant.
+		if r.param(name) == "" {
+			return deadletter.BulkResult{}, audit.Invalid("the parameter %.64q is empty: give it a value, or leave it out", name)
+		}
 	}
 	db, err := r.database()
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/audit"
 )
 
 // bulk is a decision on the selected letters, or else on all that match the query.
@@ -27,7 +28,7 @@ func (r *request) bulk() (*database, bulk, error) {
 		return nil, bulk{}, err
 	}
 	if err := r.ParseForm(); err != nil {
-		return nil, bulk{}, invalid("%w", err)
+		return nil, bulk{}, audit.Invalid("%w", err)
 	}
 	action, scope, _ := strings.Cut(r.PostForm.Get("do"), " ")
 	b := bulk{frame: r.frame(capital(action)+" letters", "letters"), Database: db.Name, Action: deadletter.Action(action)}
@@ -38,7 +39,7 @@ func (r *request) bulk() (*database, bulk, error) {
 		b.Selected = r.PostForm["id"]
 		b.Matched = int64(len(b.Selected))
 		if b.Matched == 0 || b.Matched > 1000 {
-			return nil, b, invalid("select from 1 to 1,000 letters, or act on all that match")
+			return nil, b, audit.Invalid("select from 1 to 1,000 letters, or act on all that match")
 		}
 	}
 	b.Filter, err = r.filter()
@@ -56,10 +57,12 @@ func confirmPage(w http.ResponseWriter, r *request) error {
 		if b.BulkResult, err = r.decideMatching(b.Action, "", true); err != nil {
 			return err
 		}
-		if until := b.Filter.Until; until.IsZero() || until.After(b.Start) {
-			// The user agrees to what was counted, not to what is parked while they read.
-			b.Target = r.relink("bulk", "until", b.Start.Format(time.RFC3339Nano))
+		// The user agrees to what was counted, not to what is parked, or grows old enough, while they read.
+		until := b.Filter.Until
+		if until.IsZero() || until.After(b.Start) {
+			until = b.Start
 		}
+		b.Target = r.relink("bulk", "until", until.Format(time.RFC3339Nano))
 	}
 	return render(w, http.StatusOK, "confirm.html", b)
 }

@@ -193,7 +193,7 @@ func TestAPI(t *testing.T) {
 	replayed, repaired := s.Quarantine("tn-a", "ord-1"), s.Quarantine("tn-a", "ord-2")
 	s.Quarantine("tn-a", "ord-3")
 
-	listing := decode[deadletter.Listing](s, s.get(alice, "api/letters?limit=2&since=2020-01-01&cause=permanent_failure"))
+	listing := decode[deadletter.Listing](s, s.get(alice, "api/letters?limit=2&since=2+hours+ago&cause=permanent-failure&state=dead,retrying"))
 	require.Len(t, listing.Letters, 2)
 	assert.Equal(t, replayed, decode[deadletter.Listing](s, s.get(alice, "api/letters?after="+listing.Next)).Letters[0].ID)
 
@@ -208,7 +208,8 @@ func TestAPI(t *testing.T) {
 	for target, body := range map[string]string{
 		"api/bulk/waive": `{}`, "api/bulk/repair": `{}`, "api/bulk/replay": `{"dry_run": true}`,
 		"api/bulk/replay?": `{} {"dryRun": true}`, "api/bulk/replay?aggregate=ord-9": "", "api/bulk/replay?owner=%zz": "",
-		"api/bulk/replay?limit=1": "", "api/bulk/replay?until=yesterday": "", "api/bulk/replay?owner=&owner=b": "",
+		"api/bulk/replay?limit=1": "", "api/bulk/replay?until=soon": "", "api/bulk/replay?tenantId=": "", "api/bulk/replay?owner=%20": "",
+		"api/bulk/replay?owner=&owner=b": "",
 		"api/bulk/replay?database=other": "", "api/letters/" + repaired + "/replay": `{"repair": {"version": 2}}`,
 	} {
 		assert.Equal(t, http.StatusBadRequest, s.postJSON(alice, target, body).Code, target)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/schema"
 	"github.com/parcelflow/waybill/outbox"
 )
@@ -83,7 +84,7 @@ func (db *database) decide(ctx context.Context, decision deadletter.Decision, ac
 	case deadletter.ActionRepair:
 		return db.registry.Repair(ctx, decision, id, repair)
 	}
-	return deadletter.Ticket{}, invalid("the action is %.64q; it must be replay, repair or waive", action)
+	return deadletter.Ticket{}, audit.Invalid("the action is %.64q; it must be replay, repair or waive", action)
 }
 
 func (db *database) decideAll(ctx context.Context, decision deadletter.Decision, action deadletter.Action, filter deadletter.Filter, dryRun bool) (deadletter.BulkResult, error) {
@@ -96,7 +97,7 @@ func (db *database) decideAll(ctx context.Context, decision deadletter.Decision,
 	return decide(ctx, decision, filter, deadletter.BulkOptions{DryRun: dryRun})
 }
 
-var errBulkAction = invalid("the action on many letters must be replay or waive")
+var errBulkAction = audit.Invalid("the action on many letters must be replay or waive")
 
 // section is one database's part of an answer.
 type section[T any] struct {

@@ -6,10 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"strconv"
-	"strings"
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/parcelflow/waybill/internal/escaped"
 )
 
 // maxShownBytes keeps a page light. The whole payload is a download away.
@@ -54,19 +55,7 @@ func hidden(r rune) bool {
 }
 
 // visible spells out what would be unseen, or would reorder the text around it.
-func visible(text string) string {
-	var shown strings.Builder
-	for text != "" {
-		r, size := utf8.DecodeRuneInString(text)
-		if hidden(r) || r == utf8.RuneError && size == 1 {
-			shown.WriteString(strings.Trim(strconv.QuoteToASCII(text[:size]), `"`))
-		} else {
-			shown.WriteString(text[:size])
-		}
-		text = text[size:]
-	}
-	return shown.String()
-}
+func visible(text string) string { return escaped.Visible(text, hidden) }
 
 // payload is a body made fit for a page.
 type payload struct {

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/spelling"
 )
 
 // outcomePatience is how long a click waits for the owner, so that the next
@@ -94,7 +96,7 @@ func downloadPayload(w http.ResponseWriter, r *request) error {
 		return err
 	}
 	if e.Message == nil {
-		return invalid("the payload was erased, or has expired")
+		return audit.Invalid("the payload was erased, or has expired")
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", `attachment; filename="`+e.ID+`.bin"`)
@@ -108,7 +110,7 @@ func decideForm(w http.ResponseWriter, r *request) error {
 		return err
 	}
 	if err := r.ParseForm(); err != nil {
-		return invalid("%w", err)
+		return audit.Invalid("%w", err)
 	}
 	action := deadletter.Action(r.param("action"))
 	var repair deadletter.Repair
@@ -132,13 +134,13 @@ func decideForm(w http.ResponseWriter, r *request) error {
 func (r *request) repair() (repair deadletter.Repair, err error) {
 	// The request's size is limited already, and no payload should reach a temporary file.
 	if err := r.ParseMultipartForm(1 << 40); err != nil {
-		return repair, invalid("%w", err)
+		return repair, audit.Invalid("%w", err)
 	}
 	if repair.Version, err = parseNumber("version", r.PostFormValue("version")); err != nil {
 		return repair, err
 	}
-	if repair.Headers, err = parseHeaders(r.PostFormValue("headers")); err != nil {
-		return repair, err
+	if repair.Headers, err = spelling.Headers(strings.Split(r.PostFormValue("headers"), "\n")); err != nil {
+		return repair, audit.Invalid("%w", err)
 	}
 	if file, _, err := r.FormFile("file"); err == nil {
 		defer file.Close()
@@ -157,23 +159,4 @@ func (r *request) repair() (repair deadletter.Repair, err error) {
 		repair.Body = e.Repair.Body
 	}
 	return repair, nil
-}
-
-func parseHeaders(text string) (map[string]string, error) {
-	headers := map[string]string{}
-	for line := range strings.Lines(text) {
-		if line = strings.TrimSpace(line); line == "" {
-			continue
-		}
-		// A name may hold a colon, as in cloudEvents:type.
-		name, value, ok := strings.Cut(line, ": ")
-		if !ok {
-			name, value, ok = strings.Cut(line, ":")
-		}
-		if !ok {
-			return nil, invalid("the header %.64q must be written as name: value", line)
-		}
-		headers[strings.TrimSpace(name)] = strings.TrimSpace(value)
-	}
-	return headers, nil
 }

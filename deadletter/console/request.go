@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/spelling"
 )
 
 var errUnidentified = errors.New("sign in first")
@@ -35,13 +37,9 @@ func (c *console) accept(r *http.Request) (*request, error) {
 	req.user = user
 	// URL.Query would drop what it cannot parse, and so widen a filter.
 	if req.params, err = url.ParseQuery(r.URL.RawQuery); err != nil {
-		return req, invalid("%w", err)
+		return req, audit.Invalid("%w", err)
 	}
 	return req, nil
-}
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", deadletter.ErrInvalid, fmt.Errorf(format, args...))
 }
 
 // explain returns the status for err, and words that the user may see.
@@ -83,7 +81,7 @@ func (r *request) databases() ([]*database, error) {
 	}
 	i := slices.IndexFunc(all, func(db *database) bool { return db.Name == name })
 	if i < 0 {
-		return nil, invalid("there is no database %.64q", name)
+		return nil, audit.Invalid("there is no database %.64q", name)
 	}
 	return all[i : i+1], nil
 }
@@ -94,7 +92,7 @@ func (r *request) database() (*database, error) {
 		return nil, err
 	}
 	if len(databases) > 1 {
-		return nil, invalid("name one database, with the parameter database")
+		return nil, audit.Invalid("name one database, with the parameter database")
 	}
 	return databases[0], nil
 }
@@ -109,45 +107,37 @@ func (r *request) filter() (deadletter.Filter, error) {
 	filter := deadletter.Filter{
 		Tenant: r.tenant(), Owner: r.params.Get("owner"), Source: r.params.Get("source"), Topic: r.params.Get("topic"),
 		Aggregate: r.params.Get("aggregateId"), EventID: r.params.Get("eventId"), EventType: r.params.Get("eventType"),
-		Cause: deadletter.Cause(r.param("cause")),
 	}
 	for name := range r.params {
 		if !slices.Contains(listParams, name) {
-			return filter, invalid("there is no parameter %.64q; there are %s", name, strings.Join(listParams, ", "))
+			return filter, audit.Invalid("there is no parameter %.64q; there are %s", name, strings.Join(listParams, ", "))
 		}
 		if len(r.params[name]) > 1 {
-			return filter, invalid("the parameter %s is given twice", name)
+			return filter, audit.Invalid("the parameter %s is given twice", name)
 		}
 	}
-	switch state := r.state(); state {
-	case "all":
-		filter.States = deadletter.States()
-	case "open":
-		filter.States = deadletter.OpenStates()
-	default:
-		filter.States = []deadletter.State{deadletter.State(state)}
-	}
-	var sinceErr, untilErr error
-	filter.Since, sinceErr = parseTime("since", r.param("since"))
-	filter.Until, untilErr = parseTime("until", r.param("until"))
-	return filter, cmp.Or(sinceErr, untilErr)
+	parseTime := func(text string) (time.Time, error) { return spelling.Time(text, time.Now()) }
+	var errs [4]error
+	filter.Cause, errs[0] = parse("cause", r.param("cause"), spelling.Cause)
+	filter.States, errs[1] = parse("state", r.state(), spelling.States)
+	filter.Since, errs[2] = parse("since", r.param("since"), parseTime)
+	filter.Until, errs[3] = parse("until", r.param("until"), parseTime)
+	return filter, cmp.Or(errs[:]...)
 }
 
 func (r *request) state() string {
 	return cmp.Or(strings.ToLower(r.param("state")), string(deadletter.Quarantined))
 }
 
-// parseTime takes RFC 3339, and in UTC what a browser's date field sends.
-func parseTime(name, text string) (time.Time, error) {
+// parse reads a parameter, or gives the zero value for an empty one.
+func parse[T any](name, text string, read func(string) (T, error)) (value T, err error) {
 	if text == "" {
-		return time.Time{}, nil
+		return value, nil
 	}
-	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
-		if t, err := time.Parse(layout, strings.Replace(strings.ToUpper(text), " ", "T", 1)); err == nil {
-			return t, nil
-		}
+	if value, err = read(text); err != nil {
+		err = audit.Invalid("%s is %.64q; %w", name, text, err)
 	}
-	return time.Time{}, invalid("%s is %.64q; write it like 2026-03-01T15:04:05Z", name, text)
+	return value, err
 }
 
 func (r *request) page() (deadletter.Page, error) {
@@ -158,7 +148,7 @@ func (r *request) page() (deadletter.Page, error) {
 func parseNumber(name, text string) (int, error) {
 	number, err := strconv.Atoi(cmp.Or(strings.TrimSpace(text), "0"))
 	if err != nil {
-		return 0, invalid("%s is %.64q; it must be a whole number", name, text)
+		return 0, audit.Invalid("%s is %.64q; it must be a whole number", name, text)
 	}
 	return number, nil
 }

@@ -1,11 +1,13 @@
 // Package escaped makes text from outside fit a text column, which takes
-// neither NUL nor bad UTF-8.
+// neither NUL nor bad UTF-8, or a screen.
 package escaped
 
 import (
 	"encoding/json"
 	"net/url"
+	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/parcelflow/waybill/bus"
 )
@@ -62,3 +64,18 @@ func ParseMessage(text string, body []byte) (bus.Message, error) {
 const StripContent = `revision = revision + 1,
 	message = NULL, body = NULL, repair_headers = NULL, repair_body = NULL,
 	history = (SELECT coalesce(jsonb_agg(entry - 'error'), '[]') FROM jsonb_array_elements(history) AS entry)`
+
+// Visible spells out bad UTF-8, and the characters that hidden picks, as Go does.
+func Visible(text string, hidden func(rune) bool) string {
+	var shown strings.Builder
+	for text != "" {
+		r, size := utf8.DecodeRuneInString(text)
+		piece := text[:size]
+		if hidden(r) || r == utf8.RuneError && size == 1 {
+			piece = strings.Trim(strconv.QuoteToASCII(piece), `"`)
+		}
+		shown.WriteString(piece)
+		text = text[size:]
+	}
+	return shown.String()
+}

@@ -8,6 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // ErrMismatch marks tables that this build cannot use. Waiting will not help.
@@ -56,6 +58,9 @@ func (s *Schema) Versions(ctx context.Context, db Querier) (map[string]Version, 
 		versions[name] = version
 		return nil
 	})
+	if pg.Code(err) == "42703" { // undefined column
+		err = fmt.Errorf("%w: %q has a table named migrations that is not Waybill's: give Waybill a schema of its own", ErrMismatch, s.name)
+	}
 	return versions, err
 }
 

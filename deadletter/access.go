@@ -6,7 +6,7 @@ import (
 	"github.com/parcelflow/waybill/internal/audit"
 )
 
-// AllTenants is the tenant of what concerns every tenant, or no known one.
+// AllTenants is "*", the tenant of what concerns every tenant, or no known one.
 // No real tenant can have this name.
 const AllTenants = audit.AllTenants
 
@@ -23,7 +23,7 @@ type Action string
 
 // The actions, as authorizers see them and the audit trail records them.
 const (
-	ActionRead      Action = audit.ActionRead
+	ActionRead      Action = audit.ActionRead // "read"
 	ActionReplay    Action = "replay"
 	ActionRepair    Action = "repair"
 	ActionWaive     Action = "waive"

@@ -20,6 +20,9 @@ import (
 // Anyone else gets [ErrDenied].
 var ErrNotFound = errors.New("no such letter")
 
+// ErrNotMigrated means that the tables are missing. The error that wraps it names the cure.
+var ErrNotMigrated = schema.ErrMismatch
+
 // Registry is the operator's view of one database's parked events, the
 // relay's and the consumers' alike. It is safe for concurrent use.
 type Registry struct {
@@ -101,7 +104,7 @@ func (s store) send(ctx context.Context, batch *pgx.Batch) error {
 	err := pg.Send(ctx, s.pool, batch)
 	if code := pg.Code(err); code == undefinedTable || code == undefinedSchema {
 		return fmt.Errorf("%w: schema %q has no Waybill tables: check its name, or run `waybill migrate` (%w)",
-			schema.ErrMismatch, s.schema.Name(), err)
+			ErrNotMigrated, s.schema.Name(), err)
 	}
 	return err
 }

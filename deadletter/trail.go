@@ -19,13 +19,13 @@ const ActionOutcome Action = "outcome"
 // event, such as "applied" or "published", or else the letter's new [State].
 const (
 	// OutcomeDenied was refused for want of authority.
-	OutcomeDenied = audit.Denied
+	OutcomeDenied = audit.Denied // "denied"
 	// OutcomeConflict was refused with a [ConflictError].
 	OutcomeConflict = "conflict"
 	// OutcomeRequested was accepted, and a later entry says how it ended.
-	OutcomeRequested = audit.Requested
+	OutcomeRequested = audit.Requested // "requested"
 	// OutcomeDone was carried out.
-	OutcomeDone = audit.Done
+	OutcomeDone = audit.Done // "done"
 )
 
 // AuditEntry is a decision, a refusal, or what came of a decision.

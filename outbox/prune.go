@@ -25,7 +25,7 @@ const (
 // PruneRequest says what [Admin.Prune] deletes.
 type PruneRequest struct {
 	// OlderThan is how long ago an event must have been published. The default
-	// is [DefaultReplayWindow], whatever [RelayConfig.ReplayWindow] the relay has.
+	// is 7 days, whatever [RelayConfig.ReplayWindow] the relay has.
 	OlderThan time.Duration `json:"olderThan,omitzero"`
 	// ByAgeAlone goes by the time of the append, and deletes events that no
 	// relay has published. It is for an outbox that only change data capture
@@ -89,7 +89,7 @@ func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
 	case request.OlderThan < 0:
 		return audit.Invalid("PruneRequest.OlderThan must not be negative")
 	case request.ByAgeAlone && relayed:
-		return errors.New("outbox: a relay is live or has parked events, so pruning by age alone could lose events that it has yet to publish")
+		return errors.New("outbox: a relay is live or has parked events, so pruning by age alone could lose events: prune without it")
 	case archives && request.Archive == nil && !request.DryRun:
 		return errors.New("outbox: the relay archives events before it deletes them: leave pruning to it, or set PruneRequest.Archive")
 	}

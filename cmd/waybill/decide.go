@@ -148,9 +148,23 @@ func (d *decision) await(ctx context.Context, db *database, owner string, ticket
 	case entry.Outcome == audit.Unmarked:
 		return outcome{ticket, entry.Outcome, "Consumers will wait for its number: see waybill move --help."}, errAttention
 	case deadletter.State(entry.Outcome).Open():
-		return outcome{ticket, entry.Outcome, "It is still parked: waybill dead-letters show " + ticket.LetterID}, errAttention
+		return outcome{ticket, entry.Outcome, d.whyParked(ctx, db, ticket.LetterID)}, errAttention
 	}
 	return outcome{Ticket: ticket, Outcome: entry.Outcome}, nil
+}
+
+// whyParked says what a letter met on its latest try.
+func (a *app) whyParked(ctx context.Context, db *database, id string) string {
+	next := "See waybill dead-letters show " + id
+	e, err := db.registry.Evidence(ctx, a.actor, id)
+	if err != nil {
+		return next
+	}
+	why := e.Cause.Meaning()
+	if n := len(e.History); n > 0 && e.History[n-1].Cause == e.Cause && e.History[n-1].Error != "" {
+		why = e.History[n-1].Error + "."
+	}
+	return fmt.Sprintf("%s: %s %s", e.Cause, why, next)
 }
 
 // whyPending says what a recorded decision is waiting for.

@@ -69,7 +69,7 @@ func TestFindAndDecide(t *testing.T) {
 
 	s.RunConsumer()
 	s.AwaitCount(0, "parked WHERE request IS NOT NULL")
-	waybill(3, "dl replay --wait 1m "+id)
+	assert.Contains(t, waybill(3, "dl replay --wait 1m "+id), `PERMANENT_FAILURE: create the job: \x1b[2J`)
 	waybill(0, "dl waive --all -t tn-b -y -r junk --wait 1m --actor ann")
 	s.Fixed.Store(true)
 	waybill(0, "dl repair --version 1 --wait 1m "+id)
@@ -188,6 +188,7 @@ func TestRepairFromAFileAndHeaders(t *testing.T) {
 	assert.Contains(t, typed(t, 2, strings.Repeat(" ", 2<<20), on(s.Schema, "dl repair --body - "+first)...), "more than the 1000000 bytes")
 	waybill(2, "dl repair --header ce_type "+second)
 	require.Zero(t, s.Count("parked WHERE repaired"))
+	assert.Regexp(t, `MALFORMED: .*invalid character '}'`, typed(t, 3, `{"note": "x",}`, on(s.Schema, "dl repair --wait 1m --body - "+first)...))
 
 	require.NoError(t, os.WriteFile(file, slices.Concat([]byte("\uFEFF"), saved, []byte("}\r\n")), 0o600))
 	waybill(0, "dl repair --wait 1m --body "+file+" "+first)

@@ -235,6 +235,7 @@ func TestBulkFormTouchesOnlyWhatWasConfirmed(t *testing.T) {
 	assert.Contains(t, s.ok(s.postForm(alice, "bulk", url.Values{"do": {"replay selected"}, "id": {selected, other}})), "Replay requested for 1 letter")
 
 	form := url.Values{"do": {"waive matching"}, "reason": {"junk"}}
+	assert.Regexp(t, `action="bulk\?until=\d{4}-`, s.ok(s.postForm(alice, "confirm?until=2h", form)), "a relative time is pinned")
 	confirmation := s.ok(s.postForm(alice, "confirm", form))
 	assert.Contains(t, confirmation, "Waive 1 letter?")
 	s.Quarantine("tn-a", "ord-4")

@@ -20,7 +20,7 @@ var (
 		"d": day, "day": day, "w": 7 * day, "week": 7 * day,
 	}
 	errDuration = errors.New(`write it like 90s, 1h30m or "7 days", up to 100 years`)
-	errMonths   = errors.New("M could be minutes or months: write it like 30m or 30d")
+	errMonths   = errors.New("a capital M could be minutes or months: write it like 30m or 30d")
 )
 
 // Duration takes Go's spelling, days and weeks, and units in words.

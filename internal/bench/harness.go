@@ -42,6 +42,8 @@ type sample struct {
 	// observed is a figure that the run works out itself, such as a percentile.
 	observed                  float64
 	allocs, walBytes, peakMem float64
+	// These are processor seconds.
+	goCPU, postgresCPU float64
 }
 
 // metric turns a sample into the figure that is compared.
@@ -159,9 +161,11 @@ func summarize(s *side, m metric, samples []sample) figures {
 	return figures{
 		Name: s.name, Settings: s.settings, Units: samples[0].units,
 		Runs: each(m.of), Median: median(each(m.of)),
-		Allocs:   median(each(func(s sample) float64 { return s.allocs / float64(s.units) })),
-		WALBytes: median(each(func(s sample) float64 { return s.walBytes / float64(s.units) })),
-		PeakMB:   median(each(func(s sample) float64 { return s.peakMem / 1e6 })),
+		Allocs:         median(each(func(s sample) float64 { return s.allocs / float64(s.units) })),
+		WALBytes:       median(each(func(s sample) float64 { return s.walBytes / float64(s.units) })),
+		GoMicros:       median(each(func(s sample) float64 { return s.goCPU * 1e6 / float64(s.units) })),
+		PostgresMicros: median(each(func(s sample) float64 { return s.postgresCPU * 1e6 / float64(s.units) })),
+		PeakMB:         median(each(func(s sample) float64 { return s.peakMem / 1e6 })),
 	}
 }
 

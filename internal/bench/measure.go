@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/google/pprof/profile"
+	"github.com/shirou/gopsutil/v4/process"
 )
 
 // measure times work, which does so many units of a job. Allocations and memory are the whole process's, so they
@@ -35,9 +36,11 @@ func (t *trial) measure(units int, work func()) {
 		}
 	})
 
+	postgresCPU, goCPU := cpuSeconds(t.serverProcesses()...), cpuSeconds(int32(os.Getpid()))
 	t.restartClock()
 	work()
 	t.units, t.elapsed = units, time.Since(t.started)
+	t.goCPU, t.postgresCPU = cpuSince(goCPU, int32(os.Getpid())), cpuSince(postgresCPU, t.serverProcesses()...)
 
 	stopWatching()
 	t.allocs, t.walBytes = runtimeMetric(allocations)-allocs, t.walPosition()-wal
@@ -47,6 +50,28 @@ func (t *trial) restartClock() { t.started = time.Now() }
 
 func (t *trial) walPosition() float64 {
 	return query[float64](t, t.lab.admin, "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8")
+}
+
+func (t *trial) serverProcesses() []int32 {
+	return query[[]int32](t, t.lab.admin, "SELECT array_agg(pid) FROM pg_stat_activity")
+}
+
+// cpuSeconds returns the processor time that each process has used. One that has ended is left out.
+func cpuSeconds(pids ...int32) map[int32]float64 {
+	seconds := map[int32]float64{}
+	for _, pid := range pids {
+		if times, err := (&process.Process{Pid: pid}).Times(); err == nil {
+			seconds[pid] = times.User + times.System
+		}
+	}
+	return seconds
+}
+
+func cpuSince(before map[int32]float64, pids ...int32) (total float64) {
+	for pid, seconds := range cpuSeconds(pids...) {
+		total += seconds - before[pid]
+	}
+	return total
 }
 
 func runtimeMetric(name string) float64 {

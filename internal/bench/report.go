@@ -36,6 +36,9 @@ type figures struct {
 	Runs     []float64 `json:"runs,omitzero"`
 	Allocs   float64   `json:"allocsPerUnit"`
 	WALBytes float64   `json:"walBytesPerUnit"`
+	// GoMicros and PostgresMicros are processor time.
+	GoMicros       float64 `json:"goMicrosPerUnit"`
+	PostgresMicros float64 `json:"postgresMicrosPerUnit"`
 	// PeakMB is how far the Go heap rose, garbage included.
 	PeakMB float64 `json:"peakHeapMB"`
 }
@@ -90,9 +93,9 @@ func printText(w io.Writer, results []result) error {
 		}
 		for _, f := range []figures{r.Waybill, r.Against} {
 			if len(f.Runs) > 0 {
-				fmt.Fprintf(&b, "    %-26s %9s %s (%s to %s); each: %s allocations, %s B of WAL; heap +%.0f MB\n",
+				fmt.Fprintf(&b, "    %-26s %9s %s (%s to %s); each: %s µs in Go, %s µs in PostgreSQL, %s allocations, %s B of WAL; heap +%.0f MB\n",
 					f.Name, number(f.Median), r.Unit, number(slices.Min(f.Runs)), number(slices.Max(f.Runs)),
-					number(f.Allocs), number(f.WALBytes), f.PeakMB)
+					number(f.GoMicros), number(f.PostgresMicros), number(f.Allocs), number(f.WALBytes), f.PeakMB)
 			}
 		}
 	}

@@ -325,3 +325,19 @@ func TestOptionsOverrideTheConfigForOneHandler(t *testing.T) {
 	assert.ErrorContains(t, outcomes[0].Err, "ran out of time")
 	assert.Equal(t, []string{"tn-a/o#1 quarantined ATTEMPTS_EXHAUSTED"}, w.open())
 }
+
+func TestTenantsStayApartAfterAFailedCommit(t *testing.T) {
+	w := newWorld(t)
+	w.exec(`
+		CREATE SEQUENCE $.commits;
+		CREATE FUNCTION $.conflict_once() RETURNS trigger LANGUAGE plpgsql AS $body$ BEGIN
+			IF nextval('$.commits') = 1 THEN RAISE serialization_failure; END IF;
+			RETURN NULL;
+		END $body$;
+		CREATE CONSTRAINT TRIGGER conflict_once AFTER INSERT ON $.effects
+			DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION $.conflict_once()`)
+	c := w.consumer(inbox.Config{Workers: 1})
+	w.apply(c, msg("tn-a/o#1"), msg("tn-b/o#1"), msg("tn-b/p#1"))
+	w.requireOrder(3)
+	assert.Zero(t, w.count(`(SELECT FROM $.effects GROUP BY xid HAVING count(DISTINCT left(event_id, 4)) > 1) t`))
+}

@@ -158,7 +158,9 @@ func (w *worker) nextGroup() *group {
 	for _, d := range w.queue[:size] {
 		// Two events with one ID cannot both claim the receipt in one statement.
 		who := identity{d.event.EventID, d.event.Source, d.event.TenantID}
-		if !w.leases && w.needsLease(d) || n > 0 && (d.alone || seen[who] && d.hasIdentity()) {
+		// After a failed commit, the queue can hold the next tenant's events too.
+		mixes := !w.config.MixTenants && d.event.TenantID != w.queue[0].event.TenantID
+		if !w.leases && w.needsLease(d) || n > 0 && (d.alone || mixes || seen[who] && d.hasIdentity()) {
 			break
 		}
 		seen[who] = true

@@ -118,3 +118,16 @@ func TestErasureWedgesNothingAndOutlastsRedelivery(t *testing.T) {
 	assert.Len(t, w.effects("tn-a/other"), 2)
 	assert.Empty(t, w.open())
 }
+
+func TestErasureSparesALaterMalformedEventThatHasOnlyABusinessTime(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{})
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+	require.NoError(t, err)
+
+	foreign := func(e *envelope.Event) { e.AppendedAt, e.OccurredAt = time.Time{}, time.Now().Add(time.Minute) }
+	w.apply(c, withHeader(msg("tn-a/o#1", foreign), "ce_eventversion", "first"))
+	w.drain(c)
+	assert.Equal(t, []string{"tn-a/o#1 quarantined MALFORMED"}, w.open())
+	assert.Equal(t, 1, w.count(`$.parked WHERE body IS NOT NULL`))
+}

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"math"
 	"strings"
+	"time"
 
 	"github.com/google/uuid"
 
@@ -150,8 +151,13 @@ func Readable(h envelope.Header) envelope.Header {
 	if h.AggregateSequence > 0 && h.AggregateSequence < math.MaxInt64 {
 		readable.AggregateSequence, readable.ClosesStream = h.AggregateSequence, h.ClosesStream
 	}
-	if year := h.AppendedAt.Year(); year >= 1 && year <= 9999 {
-		readable.AppendedAt = h.AppendedAt
-	}
+	readable.OccurredAt, readable.AppendedAt = readableTime(h.OccurredAt), readableTime(h.AppendedAt)
 	return readable
+}
+
+func readableTime(t time.Time) time.Time {
+	if year := t.Year(); year < 1 || year > 9999 {
+		return time.Time{}
+	}
+	return t
 }

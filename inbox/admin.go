@@ -110,23 +110,21 @@ func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer
 	entry := entryFor(decision, deadletter.ActionMove, stream.Tenant, fmt.Sprintf("consumer %s, stream %s, to %d", consumer, stream, to))
 	return a.decide(ctx, consumer, entry, func(tx pgx.Tx) error {
 		batch := &pgx.Batch{}
-		var from int64
 		batch.Queue(a.sql(`
 			INSERT INTO waybill.positions AS p (line, last_sequence, consumer, source, topic, tenant_id, aggregate_id, moved_at)
 			VALUES ($1::uuid, $2::int8, $3::text, $4::text, $5::text, $6::text, $7::text, now())
 			ON CONFLICT (line) DO UPDATE
 			SET previous_sequence = p.last_sequence, last_sequence = excluded.last_sequence,
 				moved_at = CASE WHEN excluded.last_sequence > p.last_sequence THEN now() ELSE p.moved_at END,
-				closed_at = CASE WHEN excluded.last_sequence >= p.last_sequence THEN p.closed_at END
-			RETURNING previous_sequence`),
-			parked.UUID(line), to, consumer, stream.Source, stream.Topic, stream.Tenant, stream.Aggregate,
-		).QueryRow(func(row pgx.Row) error { return row.Scan(&from) })
+				closed_at = CASE WHEN excluded.last_sequence >= p.last_sequence THEN p.closed_at END`),
+			parked.UUID(line), to, consumer, stream.Source, stream.Topic, stream.Tenant, stream.Aggregate)
 		batch.Queue(a.sql(`
 			SELECT coalesce(min(turn), 0) FROM waybill.parked
-			WHERE line = $1::uuid AND state <> 'waived' AND cause <> 'SEQUENCE_FORK' AND turn <= $2::int8`), parked.UUID(line), to,
+			WHERE line = $1::uuid AND state <> 'waived' AND cause <> 'SEQUENCE_FORK' AND turn <= $2::int8
+				AND turn > (SELECT previous_sequence FROM waybill.positions WHERE line = $1::uuid)`), parked.UUID(line), to,
 		).QueryRow(func(row pgx.Row) error {
 			var skipped int64
-			if err := row.Scan(&skipped); err != nil || skipped <= from {
+			if err := row.Scan(&skipped); err != nil || skipped == 0 {
 				return err
 			}
 			return fmt.Errorf("event %d of %s is parked, not gone: move to %d, or waive it", skipped, stream, skipped-1)

@@ -138,3 +138,13 @@ func TestAdminKeepsTenantsApart(t *testing.T) {
 	}
 	assert.Equal(t, 5, w.count(`$.audit WHERE outcome = 'denied'`))
 }
+
+func TestMoveSeesAParkedEventPastAQueuedRepeat(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{})
+	w.apply(c, msg("tn-a/o#1"), msg("tn-a/o#3"))
+	w.publish(inbox.NewDirect(c), msg("tn-a/o#1"))
+	assert.ErrorContains(t, w.admin.Move(w.ctx, operator, "fulfillment", streamOf("tn-a/o"), 3), "move to 2, or waive it")
+	w.drain(c)
+	assert.Equal(t, []string{"tn-a/o#3 quarantined SEQUENCE_GAP"}, w.open())
+}

@@ -132,10 +132,13 @@ func (c *Consumer) loadDue(ctx context.Context, only, skip []uuid.UUID, release 
 	var deliveries []*delivery
 	batch.Queue(c.schema.SQL(`
 		WITH due AS (
-			SELECT id, line, turn, state FROM waybill.parked
+			SELECT id, line, turn, state FROM waybill.parked d
 			WHERE owner = $1::text AND due_at <= now()
 				AND (cardinality($2::uuid[]) = 0 OR coalesce(line, id) IN (SELECT unnest($2::uuid[])))
 				AND coalesce(line, id) NOT IN (SELECT unnest($3::uuid[]))
+				-- A locked retry is running in another replica. Waiting for it would hold
+				-- up a worker, and count its end as a crash if it was a recorded run.
+				AND (state <> 'retrying' OR (SELECT true FROM waybill.parked WHERE id = d.id FOR KEY SHARE SKIP LOCKED))
 			ORDER BY due_at LIMIT $4::int8
 		), heads AS (
 			SELECT line, max(turn) AS turn FROM due WHERE line IS NOT NULL AND state <> 'retrying' GROUP BY line

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
@@ -119,4 +120,17 @@ func TestStartingBesideALiveReplicaIsNoCrash(t *testing.T) {
 	}
 	w.apply(second, grid("tn-a", 100, 1)...)
 	assert.Less(t, w.count(transactions), 100)
+}
+
+func TestAReplicaLeavesARetryThatAnotherIsRunning(t *testing.T) {
+	w := newWorld(t)
+	other := w.consumer(inbox.Config{Retry: never}, failing("tn-a/o#1", func() error { return errBoom }))
+	w.expect(other, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
+	w.retryNow(w.consumer(inbox.Config{}, func(ctx context.Context, _ pgx.Tx, _ orderEvent) error {
+		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+		defer cancel()
+		assert.NoError(t, other.Drain(ctx), "it waited for this handler")
+		return nil
+	}))
+	w.requireOrder(1)
 }

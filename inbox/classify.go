@@ -52,6 +52,8 @@ type facts struct {
 	firstParked int64
 	// hasLine means that rows are parked in the stream's order, and hasRival that another has this number.
 	hasLine, hasRival bool
+	// otherRuns means that another event of the stream holds a lease. See queueOtherRuns.
+	otherRuns bool
 
 	paused, erased, expired bool
 }

@@ -196,6 +196,6 @@ func queueWake(batch *pgx.Batch, s *schema.Schema, line uuid.UUID, position int6
 			SELECT id FROM waybill.parked
 			WHERE line = $1::uuid
 				AND turn = (SELECT turn FROM waybill.parked WHERE line = $1::uuid AND state <> 'waived' ORDER BY turn LIMIT 1)
-				AND (cause = 'BEHIND' OR cause = 'SEQUENCE_GAP' AND expected_sequence <> $2::int8 + 1)))`),
+				AND (state = 'waiting' AND cause = 'BEHIND' OR cause = 'SEQUENCE_GAP' AND expected_sequence <> $2::int8 + 1)))`),
 		parked.UUID(line), position)
 }

@@ -70,6 +70,7 @@ func (g *group) queueLock(batch *pgx.Batch) {
 	batch.Queue(g.schema.SQL(`DECLARE waybill_commit_guard CURSOR WITH HOLD FOR SELECT waybill.refuse_commit()`))
 	g.queuePositions(batch)
 	g.queueClaims(batch)
+	g.queueOtherRuns(batch)
 }
 
 // queuePositions moves each position to the group's highest number as it locks

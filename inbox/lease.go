@@ -7,9 +7,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // A leased run is recorded before it begins, as a RUNNING row that is due when
@@ -91,6 +94,20 @@ func (w *worker) runExternal(ctx context.Context, d *delivery) error {
 	}
 	w.noteRun(d, err)
 	return nil
+}
+
+// queueOtherRuns keeps a stream's external calls from overlapping under
+// NewestWins, where no parked row holds up another event.
+func (g *group) queueOtherRuns(batch *pgx.Batch) {
+	s := &g.steps[0]
+	if !g.config.NewestWins || !g.leases || s.leased || s.sequence() == 0 {
+		return
+	}
+	batch.Queue(pg.PreferIndexes) // no handler runs in the transaction that takes a lease
+	batch.Queue(g.schema.SQL(`
+		SELECT EXISTS (SELECT FROM waybill.parked WHERE line = $1::uuid AND id <> $2::uuid AND state = 'retrying' AND cause = 'RUNNING')`),
+		parked.UUID(s.line), parked.UUID(s.letterID),
+	).QueryRow(func(row pgx.Row) error { return row.Scan(&s.facts.otherRuns) })
 }
 
 // holdLease follows the commit of a RUNNING row, which the event now goes on from.

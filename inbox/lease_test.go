@@ -134,3 +134,20 @@ func TestAReplicaLeavesARetryThatAnotherIsRunning(t *testing.T) {
 	}))
 	w.requireOrder(1)
 }
+
+func TestNewestWinsRunsOneExternalCallOfAStreamAtATime(t *testing.T) {
+	w := newWorld(t)
+	c := w.bare(inbox.Config{NewestWins: true})
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, key string, e orderEvent) error {
+		if e.AggregateSequence == 1 {
+			_, err := c.Apply(ctx, msg("tn-a/o#2"))
+			assert.NoError(t, err)
+		}
+		_, err := w.pool.Exec(ctx, w.sql(insertEffect), e.EventID, key)
+		return err
+	})
+	w.apply(c, msg("tn-a/o#1"))
+	w.retryNow(c)
+	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
+	assert.Empty(t, w.open())
+}

@@ -63,6 +63,8 @@ func (g *group) decideRun(s *step) verdict {
 		return s.verdict
 	case s.row != nil && s.row.Crashes >= maxCrashes:
 		return park(Quarantined, deadletter.Crashed)
+	case s.facts.otherRuns:
+		return retryIn(beatInterval, deadletter.Behind)
 	case (s.row == nil || s.row.Request == "") && g.outages.holdsBack(s.delivery):
 		return retryIn(g.outages.delay(s.delivery), deadletter.Outage)
 	case g.leases:

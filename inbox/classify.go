@@ -111,7 +111,7 @@ func classify(d *delivery, f *facts, s *stream, newestWins bool) verdict {
 		return verdict{result: Duplicate} // its receipt was pruned
 	case !empty && f.expired && d.isFirstSight() && !s.vouchesFor(d):
 		return park(Quarantined, deadletter.Expired)
-	case inOrder && s.isBlocked(sequence):
+	case inOrder && s.isBlocked(sequence) && !d.ran: // it was its turn when it ran
 		return park(Waiting, deadletter.Behind)
 	case inOrder && sequence > s.position+1:
 		return park(Quarantined, deadletter.SequenceGap)

@@ -151,3 +151,19 @@ func TestNewestWinsRunsOneExternalCallOfAStreamAtATime(t *testing.T) {
 	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
 	assert.Empty(t, w.open())
 }
+
+func TestAnExternalCallCountsThoughAnEarlierEventWasRepeatedMeanwhile(t *testing.T) {
+	w := newWorld(t)
+	c := w.bare(inbox.Config{})
+	var repeat sync.Once
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, key string, e orderEvent) error {
+		if e.AggregateSequence == 2 {
+			repeat.Do(func() { w.publish(inbox.NewDirect(c), msg("tn-a/o#1")) })
+		}
+		_, err := w.pool.Exec(ctx, w.sql(insertEffect), e.EventID, key)
+		return err
+	})
+	w.apply(c, msg("tn-a/o#1"), msg("tn-a/o#2"))
+	w.drain(c)
+	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
+}

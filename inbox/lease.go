@@ -83,8 +83,19 @@ func (w *worker) runLeased(ctx, stop context.Context) error {
 		if err != nil && d.leased {
 			solo.giveUpLease(ctx, d, err)
 		}
+		if d.outcome.Result.isParked() {
+			w.dropFollowers(d)
+		}
 		return err
 	})
+}
+
+// dropFollowers forgets the rows that were loaded only in the hope that d would
+// pass. Each would take a transaction to learn that it still waits.
+func (w *worker) dropFollowers(d *delivery) {
+	for len(w.queue) > 0 && w.queue[0].line == d.line && w.queue[0].row != nil && !w.queue[0].row.Scheduled {
+		w.queue = w.queue[1:]
+	}
 }
 
 func (w *worker) runExternal(ctx context.Context, d *delivery) error {

@@ -167,3 +167,26 @@ func TestAnExternalCallCountsThoughAnEarlierEventWasRepeatedMeanwhile(t *testing
 	w.drain(c)
 	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
 }
+
+func TestAFailedExternalCallCostsNoTransactionPerEventBehindIt(t *testing.T) {
+	w := newWorld(t)
+	const backlog = 100
+	pool := pgtest.Pool(t)
+	c := w.bareOn(pool, inbox.Config{Retry: never})
+	inbox.HandleExternal(c, accepted, func(_ context.Context, _ string, e orderEvent) error {
+		if e.AggregateSequence == 2 {
+			return errBoom
+		}
+		return nil
+	})
+	messages := grid("tn-a", 1, backlog)
+	w.apply(c, messages[1:]...)
+	before := pool.Stat().AcquireCount()
+	w.apply(c, messages[0])
+	assert.Less(t, pool.Stat().AcquireCount()-before, int64(backlog/4))
+	assert.Equal(t, backlog-2, w.count(`$.parked WHERE cause = 'BEHIND'`))
+
+	w.waive("tn-a/o0#2")
+	w.drain(c)
+	assert.Equal(t, backlog, w.position("tn-a/o0"))
+}

@@ -32,7 +32,8 @@ func (g *group) plan() {
 		s := &g.steps[i]
 		stream, sequence := s.stream, s.sequence()
 		stream.block(s.facts.firstParked)
-		if g.config.StartAtFirstSeen && stream.position == 0 && sequence > 1 && !stream.isBlocked(sequence) && !s.facts.expired {
+		inDoubt := s.facts.expired && s.isFirstSight()
+		if g.config.StartAtFirstSeen && stream.position == 0 && sequence > 1 && !stream.isBlocked(sequence) && !inDoubt {
 			stream.position, stream.startedAt = sequence-1, sequence-1
 		}
 

@@ -131,3 +131,16 @@ func TestErasureSparesALaterMalformedEventThatHasOnlyABusinessTime(t *testing.T)
 	assert.Equal(t, []string{"tn-a/o#1 quarantined MALFORMED"}, w.open())
 	assert.Equal(t, 1, w.count(`$.parked WHERE body IS NOT NULL`))
 }
+
+func TestStartAtFirstSeenStartsAtAReplayedExpiredEvent(t *testing.T) {
+	w, old := newWorld(t), appendedAt(longAgo)
+	c := w.consumer(inbox.Config{StartAtFirstSeen: true})
+	w.apply(c, msg("tn-a/other#1", old))
+	w.prune()
+	w.expect(c, msg("tn-a/o#5", old), "quarantined EXPIRED")
+	w.expect(c, msg("tn-a/o#6"), "waiting BEHIND")
+	w.replay("tn-a/o#5")
+	w.drain(c)
+	assert.Empty(t, w.open())
+	assert.Equal(t, []string{"tn-a/o#5", "tn-a/o#6"}, w.effects("tn-a/o#"))
+}

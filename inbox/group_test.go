@@ -3,6 +3,7 @@ package inbox_test
 import (
 	"context"
 	"database/sql"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"runtime"
@@ -340,4 +341,11 @@ func TestTenantsStayApartAfterAFailedCommit(t *testing.T) {
 	w.apply(c, msg("tn-a/o#1"), msg("tn-b/o#1"), msg("tn-b/p#1"))
 	w.requireOrder(3)
 	assert.Zero(t, w.count(`(SELECT FROM $.effects GROUP BY xid HAVING count(DISTINCT left(event_id, 4)) > 1) t`))
+}
+
+func TestANilPointerInAnErrorIsTheHandlersFailure(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{Retry: never}, failing("tn-a/o#1", func() error { return (*json.SyntaxError)(nil) }))
+	w.expect(c, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
+	assert.Equal(t, 1, w.count(`$.parked WHERE history::text LIKE '%SyntaxError%'`))
 }

@@ -47,7 +47,9 @@ func supervise(ctx context.Context, fn func(watchdog) error) error {
 			}
 			ended <- err
 		}()
-		err = fn(dog)
+		if err = fn(dog); err != nil {
+			_ = err.Error() // a nil pointer inside an error must panic here, not where it is stored
+		}
 	}()
 	select {
 	case err := <-ended:

@@ -149,6 +149,7 @@ func TestMissingTablesNameTheCure(t *testing.T) {
 	t.Parallel()
 	registry := must(deadletter.NewRegistry(pgtest.Pool(t), deadletter.Config{Schema: pgtest.Schema(t), Authorizer: lettertest.Authorize}))(t)
 	assert.ErrorContains(t, errorOf(registry.Summary(t.Context(), operator, "")), "waybill migrate")
+	assert.ErrorIs(t, errorOf(registry.Summary(t.Context(), operator, "")), deadletter.ErrNotMigrated)
 }
 
 func TestObserve(t *testing.T) {

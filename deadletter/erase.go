@@ -118,7 +118,7 @@ func (r *Registry) tryBury(ctx context.Context, erasure Erasure, entry audit.Ent
 func (r *Registry) erasable(args pgx.NamedArgs) sweep {
 	return sweep{
 		store: r.store,
-		where: matchesFilter + ` AND least(p.parked_at, coalesce(p.appended_at, '-infinity')) <= @erased_at::timestamptz
+		where: matchesFilter + ` AND least(p.parked_at, p.appended_at) <= @erased_at::timestamptz
 			AND (p.message IS NOT NULL OR p.trace_id <> '' OR jsonb_path_exists(p.history, '$[*].error'))`,
 		change: `
 			UPDATE waybill.parked p SET ` + escaped.StripContent + `, trace_id = '',

@@ -144,3 +144,18 @@ func TestStartAtFirstSeenStartsAtAReplayedExpiredEvent(t *testing.T) {
 	assert.Empty(t, w.open())
 	assert.Equal(t, []string{"tn-a/o#5", "tn-a/o#6"}, w.effects("tn-a/o#"))
 }
+
+func TestErasureTellsTimelessRedeliveriesFromLaterEvents(t *testing.T) {
+	w, timeless := newWorld(t), appendedAt(time.Time{})
+	c := w.consumer(inbox.Config{}, failing("tn-a/parked#0", func() error { return inbox.Permanent(errBoom) }))
+	applied, parked := msg("tn-a/applied#0", timeless), msg("tn-a/parked#0", timeless)
+	w.apply(c, applied, parked)
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+	require.NoError(t, err)
+	w.drain(c)
+
+	assert.Equal(t, []string{"duplicate", "duplicate", "applied", "applied"},
+		w.apply(c, applied, parked, msg("tn-a/new#0", timeless), msg("tn-a/new#1", timeless)))
+	assert.ElementsMatch(t, []string{"tn-a/applied#0", "tn-a/new#0", "tn-a/new#1"}, w.effects(""))
+	assert.Zero(t, w.count(`$.parked WHERE body IS NOT NULL`))
+}

@@ -89,7 +89,7 @@ BEGIN
     SELECT FROM waybill.parked WHERE id = ANY (letters)
     UNION ALL SELECT FROM waybill.parked WHERE line = ANY (lines)
     UNION ALL SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id = '*' OR tenant_id = ANY (tenants))
-    UNION ALL SELECT FROM waybill.erasures WHERE tenant_id = ANY (tenants) AND erased_at >= ANY (array_replace(appended, NULL, '-infinity'))
+    UNION ALL SELECT FROM waybill.erasures WHERE tenant_id = ANY (tenants) AND erased_at >= ANY (appended)
     UNION ALL SELECT FROM waybill.consumers WHERE name = me AND pruned_through >= ANY (appended)
     UNION ALL SELECT FROM unnest(lines, sequences) AS e(line, sequence)
       WHERE e.sequence > 0 AND e.sequence <= (SELECT previous_sequence FROM waybill.positions WHERE line = e.line)

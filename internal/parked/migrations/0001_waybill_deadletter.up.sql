@@ -105,7 +105,8 @@ BEGIN
   END IF;
 END $waybill$;
 
--- Whose events up to when must not be stored or applied again.
+-- Whose events up to when must not be stored or applied again. An event that tells
+-- no time counts as later: its receipt or its letter recognises a redelivery for good.
 CREATE TABLE waybill.erasures (
   tenant_id    text COLLATE "C" NOT NULL,
   aggregate_id text COLLATE "C" NOT NULL, -- empty for the whole tenant
@@ -120,8 +121,7 @@ LANGUAGE plpgsql SET enable_seqscan = off AS $waybill$
 BEGIN
   RETURN EXISTS (
     SELECT FROM waybill.erasures e
-    WHERE e.tenant_id = tenant AND e.aggregate_id IN ('', aggregate)
-      AND e.erased_at >= coalesce(appended_at, '-infinity'));
+    WHERE e.tenant_id = tenant AND e.aggregate_id IN ('', aggregate) AND e.erased_at >= appended_at);
 END $waybill$;
 
 INSERT INTO waybill.migrations (component, version, oldest_code) VALUES ('deadletter', 1, 1);

@@ -123,7 +123,7 @@ func (r *Registry) erasable(args pgx.NamedArgs) sweep {
 		change: `
 			UPDATE waybill.parked p SET ` + escaped.StripContent + `, trace_id = '',
 				request = CASE WHEN closed_at IS NULL THEN 'waive' ELSE request END,
-				due_at = CASE WHEN closed_at IS NULL THEN clock_timestamp() ELSE due_at END
+				due_at = CASE WHEN closed_at IS NULL AND cause <> 'RUNNING' THEN clock_timestamp() ELSE due_at END
 			WHERE p.id = ANY (ARRAY(SELECT id FROM locked))
 			RETURNING p.id::text`,
 		args: args,

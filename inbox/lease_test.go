@@ -190,3 +190,20 @@ func TestAFailedExternalCallCostsNoTransactionPerEventBehindIt(t *testing.T) {
 	w.drain(c)
 	assert.Equal(t, backlog, w.position("tn-a/o0"))
 }
+
+func TestErasureLetsAnExternalCallEndBeforeTheNextBegins(t *testing.T) {
+	w := newWorld(t)
+	other := w.bare(inbox.Config{})
+	inbox.HandleExternal(other, accepted, func(context.Context, string, orderEvent) error { return nil })
+	c := w.bare(inbox.Config{})
+	inbox.HandleExternal(c, accepted, func(context.Context, string, orderEvent) error {
+		_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+		assert.NoError(t, err)
+		w.drain(other)
+		assert.Equal(t, []string{"waiting BEHIND"}, w.apply(other, msg("tn-a/o#2", appendedAt(time.Now().Add(time.Minute)))))
+		return nil
+	})
+	w.apply(c, msg("tn-a/o#1"))
+	w.retryNow(other)
+	assert.Equal(t, 2, w.position("tn-a/o"))
+}

@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"time"
@@ -78,8 +79,9 @@ func isDatabaseDown(err error) bool {
 }
 
 // closesConnection is a handler's own fault that pgx answers by closing the
-// connection: a timeout, or an argument in a batch that it cannot encode.
+// connection: a context that ends, or an argument in a batch that it cannot encode.
 func closesConnection(err error) bool {
 	preprocessing, ok := errors.AsType[pgx.ErrPreprocessingBatch](err)
-	return errors.Is(err, errTimeout) || ok && strings.HasPrefix(preprocessing.Error(), "error preprocessing batch (build)")
+	return errors.Is(err, errTimeout) || errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled) ||
+		ok && strings.HasPrefix(preprocessing.Error(), "error preprocessing batch (build)")
 }

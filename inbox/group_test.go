@@ -349,3 +349,14 @@ func TestANilPointerInAnErrorIsTheHandlersFailure(t *testing.T) {
 	w.expect(c, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
 	assert.Equal(t, 1, w.count(`$.parked WHERE history::text LIKE '%SyntaxError%'`))
 }
+
+func TestAHandlersOwnDeadlineIsNoDatabaseOutage(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{Retry: never}, func(ctx context.Context, tx pgx.Tx, _ orderEvent) error {
+		ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+		defer cancel()
+		_, err := tx.Exec(ctx, `SELECT pg_sleep(1)`)
+		return err
+	})
+	w.expect(c, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
+}

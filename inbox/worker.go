@@ -194,7 +194,7 @@ func (w *worker) regroup(ctx context.Context, session *session, g *group, culpri
 	if errors.Is(err, errAbandoned) {
 		session.abandon(ctx)
 	} else {
-		lost = session.abort(ctx, err) && !closesConnection(err)
+		lost = session.abort(ctx, err) && (culprit == nil || !closesConnection(err))
 	}
 	w.putBack(g, 0)
 	if ctx.Err() != nil {

@@ -360,3 +360,13 @@ func TestAHandlersOwnDeadlineIsNoDatabaseOutage(t *testing.T) {
 	})
 	w.expect(c, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
 }
+
+func TestAFailureIsLoggedOnceAndWithoutItsText(t *testing.T) {
+	w, logs := newWorld(t), &strings.Builder{}
+	logger := slog.New(slog.NewTextHandler(logs, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	c := w.consumer(inbox.Config{Retry: never, Workers: 1, Logger: logger}, failing("tn-a/o#2", func() error { return errors.New("personal data") }))
+	w.apply(c, msg("tn-a/o#1"), msg("tn-a/o#2"))
+	w.retryNow(c)
+	assert.Equal(t, 1, strings.Count(logs.String(), "letter="+w.letter("tn-a/o#2")))
+	assert.NotContains(t, logs.String(), "personal data")
+}

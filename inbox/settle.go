@@ -21,7 +21,7 @@ func (w *worker) settle(ctx context.Context, g *group) {
 		if s.verdict.result.isParked() {
 			s.outcome.Cause, s.outcome.LetterID = s.verdict.cause, s.letterID.String()
 		}
-		if s.verdict.result == Applied {
+		if s.verdict.result == Applied || s.verdict.result == Rejected {
 			w.outages.succeeded(s.delivery)
 		}
 		if s.isNews && s.verdict.result.isParked() {
@@ -37,17 +37,24 @@ func (w *worker) settle(ctx context.Context, g *group) {
 // announce tells of a newly parked event. Error text can quote personal data,
 // so it stays in the letter, where erasure and expiry reach it.
 func (w *worker) announce(ctx context.Context, s *step) {
+	notice := s.change.Row.Notice()
+	log := func(level slog.Level, message string) {
+		w.config.Logger.Log(ctx, level, message, "cause", notice.Cause, "letter", notice.LetterID,
+			"stream", notice.Stream.String(), "sequence", notice.Sequence, "event", notice.EventID)
+	}
 	switch s.verdict.result {
 	case Retrying:
 		w.pokeIn(s.verdict.dueIn)
+		// Once for each event, and an outage has a line of its own.
+		if row := &s.change.Row; s.failure != nil && row.Attempts+row.Deferrals == 1 && row.Cause != deadletter.Outage {
+			log(slog.LevelWarn, "a handler failed and will be retried; its error is in the letter")
+		}
 	case Quarantined:
-		notice := s.change.Row.Notice()
 		level := slog.LevelWarn
 		if notice.Cause == deadletter.SequenceGap {
 			level = slog.LevelInfo // routine on a broker that keeps no order
 		}
-		w.config.Logger.Log(ctx, level, "event quarantined", "cause", notice.Cause, "letter", notice.LetterID,
-			"stream", notice.Stream.String(), "sequence", notice.Sequence, "event", notice.EventID)
+		log(level, "event quarantined")
 		if w.config.OnQuarantine != nil {
 			w.notices = append(w.notices, notice)
 		}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
 
@@ -202,7 +203,7 @@ func (w *worker) regroup(ctx context.Context, session *session, g *group, culpri
 	}
 
 	if !g.isLone() {
-		w.config.Logger.DebugContext(ctx, "a group failed and is being split", "events", len(g.steps), "error", err)
+		w.config.Logger.DebugContext(ctx, "a group failed and is being split", "events", len(g.steps), "sqlstate", pg.Code(err))
 		conflict := isConflict(err)
 		w.pace.failed(g.mode, conflict)
 		for i := range g.steps {

@@ -40,7 +40,7 @@ var guide = map[Cause]guidance{
 		"Nothing, unless it stays. Then check that the consumer is running."},
 	HandlerFailed: {"The handler failed, and has attempts left.",
 		"It is retried by itself. Read the error, and replay to retry at once."},
-	TransientFailure: {"It keeps meeting deadlocks, timeouts or other passing errors.",
+	TransientFailure: {"It keeps meeting deadlocks, lock timeouts or other passing errors.",
 		"It is retried without limit. If it stays, read the error and look for lock contention."},
 	Outage: {"Nearly all events like it are failing, so the consumer slowed down.",
 		"Restore what the handler depends on. The consumer probes, and catches up by itself."},

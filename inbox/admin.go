@@ -186,12 +186,21 @@ func (a *Admin) deleteAll(ctx context.Context, table, column, value string) erro
 	return err
 }
 
+// PruneRequest says what [Admin.Prune] does.
+type PruneRequest struct {
+	// DryRun only counts.
+	DryRun bool `json:"dryRun,omitzero"`
+}
+
 // Prune does now what running consumers do by themselves, for every consumer
-// on the database, by the windows that each last ran with. With dryRun it only
-// counts. It needs authority over all tenants.
-func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, dryRun bool) (total Pruned, err error) {
+// on the database, by the windows that each last ran with. It needs authority
+// over all tenants and, unless it is a dry run, a reason.
+func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request PruneRequest) (total Pruned, err error) {
 	entry := entryFor(decision, deadletter.ActionPrune, "", "inbox")
 	if err := a.gate.Authorize(ctx, entry); err != nil {
+		return total, err
+	}
+	if err := audit.NeedReason(entry.Action, entry.Reason); err != nil && !request.DryRun {
 		return total, err
 	}
 	type windows struct {
@@ -203,7 +212,7 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, dryRun 
 		return w, err
 	}, a.sql(`SELECT name, keep_receipts, keep_closed_letters FROM waybill.consumers ORDER BY name`))
 	step := countPrunable
-	if !dryRun && err == nil {
+	if !request.DryRun && err == nil {
 		step, err = prune, a.gate.Record(ctx, a.gate.Pool, entry, audit.Done)
 	}
 	for _, c := range consumers {

@@ -128,7 +128,7 @@ func TestAdminKeepsTenantsApart(t *testing.T) {
 	_, statusErr := w.admin.Status(w.ctx, actor, "")
 	_, receiptsErr := w.admin.Receipts(w.ctx, actor, "tn-b", "evt")
 	_, positionsErr := w.admin.Positions(w.ctx, actor, "fulfillment", streamOf("tn-a/o"), streamOf("tn-b/o"))
-	_, pruneErr := w.admin.Prune(w.ctx, decision, false)
+	_, pruneErr := w.admin.Prune(w.ctx, decision, inbox.PruneRequest{})
 	for _, err := range []error{
 		statusErr, receiptsErr, positionsErr, pruneErr,
 		w.admin.Pause(w.ctx, decision, "fulfillment", ""), w.admin.Resume(w.ctx, decision, "fulfillment", "tn-b"),

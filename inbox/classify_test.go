@@ -78,8 +78,8 @@ func TestF57_BytesSurviveParkingAndReplay(t *testing.T) {
 	failure = nil
 	w.replay("tn-a/o#2")
 	w.drain(c)
-	assert.Equal(t, data, string(got.Data))
-	digest := envelope.Event{Header: got.Header, Data: got.Data}.Digest()
+	assert.Equal(t, []byte(data), got.Data)
+	digest := envelope.Event(got).Digest()
 	assert.Equal(t, 1, w.count(`$.receipts JOIN $.parked USING (digest) WHERE digest = $1::bytea`, digest[:]))
 }
 

@@ -58,16 +58,16 @@ type Config struct {
 	// Middleware wraps every handler that has a transaction, the first outermost.
 	Middleware []Middleware
 
-	// Timeout limits one run of a handler. The default is 30 seconds.
-	Timeout time.Duration
+	// HandlerTimeout limits one run of a handler. The default is 30 seconds.
+	HandlerTimeout time.Duration
 	// Retry says how a failing event is retried.
 	Retry RetryPolicy
-	// OutageAfter is how many new events in a row must fail in one handler
+	// OutageThreshold is how many new events in a row must fail in one handler
 	// before that counts as an outage. During one, only probes reach the
 	// handler and no attempts are spent. The default is 20; -1 turns it off.
-	OutageAfter int
+	OutageThreshold int
 	// ShutdownTimeout is how long running handlers get after Run's context
-	// ends. The default is 10 seconds.
+	// ends. The default is 15 seconds.
 	ShutdownTimeout time.Duration
 	// Retention says how long finished work is remembered.
 	Retention Retention
@@ -128,10 +128,10 @@ func (c Config) withDefaults(poolSize int) Config {
 	c.Workers = cmp.Or(c.Workers, min(max(poolSize/2, 1), 16))
 	c.MaxBatch = cmp.Or(c.MaxBatch, 500)
 	c.Isolation = cmp.Or(c.Isolation, pgx.ReadCommitted)
-	c.Timeout = cmp.Or(c.Timeout, 30*time.Second)
+	c.HandlerTimeout = cmp.Or(c.HandlerTimeout, 30*time.Second)
 	c.Retry = c.Retry.or(RetryPolicy{MaxAttempts: 22, FirstDelay: time.Second, MaxDelay: 10 * time.Minute})
-	c.OutageAfter = cmp.Or(c.OutageAfter, 20)
-	c.ShutdownTimeout = cmp.Or(c.ShutdownTimeout, 10*time.Second)
+	c.OutageThreshold = cmp.Or(c.OutageThreshold, 20)
+	c.ShutdownTimeout = cmp.Or(c.ShutdownTimeout, 15*time.Second)
 	c.Retention.Receipts = cmp.Or(c.Retention.Receipts, retention.Receipts)
 	c.Retention.ReplayWindow = cmp.Or(c.Retention.ReplayWindow, retention.ReplayWindow)
 	c.Retention.ClosedLetters = cmp.Or(c.Retention.ClosedLetters, retention.ClosedLetters)
@@ -142,7 +142,7 @@ func (c Config) withDefaults(poolSize int) Config {
 func (c Config) validate() error {
 	for field, negative := range map[string]bool{
 		"MaxEventBytes": c.MaxEventBytes < 0, "Workers": c.Workers < 0, "MaxBatch": c.MaxBatch < 0,
-		"Timeout": c.Timeout < 0, "Retry": c.Retry.isNegative(), "ShutdownTimeout": c.ShutdownTimeout < 0,
+		"HandlerTimeout": c.HandlerTimeout < 0, "Retry": c.Retry.isNegative(), "ShutdownTimeout": c.ShutdownTimeout < 0,
 		"Retention": c.Retention.ReplayWindow < 0 || c.Retention.ClosedLetters < 0,
 	} {
 		if negative {

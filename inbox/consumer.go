@@ -63,7 +63,7 @@ func NewConsumer(pool *pgxpool.Pool, config Config) (*Consumer, error) {
 		workers: semaphore.NewWeighted(int64(config.Workers)), turn: semaphore.NewWeighted(1), poolShare: shareOf(pool),
 		pace: pace{workers: config.Workers, size: min(firstGroupSize, config.MaxBatch), maxSize: config.MaxBatch},
 		outages: outages{
-			threshold: config.OutageAfter, logger: config.Logger,
+			threshold: config.OutageThreshold, logger: config.Logger,
 			streaks: map[*handler]int{}, circuits: map[circuitKey]*circuit{},
 		},
 		poked: make(chan struct{}, 1),

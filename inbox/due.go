@@ -28,7 +28,7 @@ const (
 )
 
 // Drain deals with every parked event that is due now, and returns. It is for
-// tests; [Consumer.Run] does this all the time.
+// tests and short-lived programs; [Consumer.Run] does this all the time.
 func (c *Consumer) Drain(ctx context.Context) error {
 	if err := c.enroll(ctx); err != nil {
 		return err

@@ -92,7 +92,7 @@ func WithRetry(policy RetryPolicy) HandlerOption {
 	return func(h *handler) { h.retry = policy.or(h.retry) }
 }
 
-// WithTimeout overrides [Config.Timeout].
+// WithTimeout overrides [Config.HandlerTimeout].
 func WithTimeout(timeout time.Duration) HandlerOption {
 	return func(h *handler) { h.timeout = timeout }
 }
@@ -105,7 +105,7 @@ type handler struct {
 }
 
 func register[T any](c *Consumer, event envelope.Definition[T], h *handler, options []HandlerOption, fn func(context.Context, *handlerTx, envelope.DomainEvent[T]) error) {
-	h.retry, h.timeout = c.config.Retry, c.config.Timeout
+	h.retry, h.timeout = c.config.Retry, c.config.HandlerTimeout
 	for _, option := range options {
 		option(h)
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -139,8 +140,8 @@ func (c *Consumer) callInTx(ctx context.Context, d *delivery, tx *handlerTx) (er
 			handlerErr = c.routes.call(ctx, tx, d.route, d.event)
 			return handlerErr
 		}
-		for i := len(c.config.Middleware) - 1; i >= 0; i-- {
-			middleware, inner := c.config.Middleware[i], next
+		for _, middleware := range slices.Backward(c.config.Middleware) {
+			inner := next
 			next = func(ctx context.Context) error { return middleware(ctx, tx, d.event.Header, inner) }
 		}
 		err := next(ctx)

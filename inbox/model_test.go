@@ -91,7 +91,7 @@ func runModel(w *world, random *rand.Rand) {
 	var flaked sync.Map
 	var replicas []*inbox.Consumer
 	for _, config := range []inbox.Config{{}, {MixTenants: true, MaxBatch: 3}} {
-		config.Retry, config.OutageAfter = never, -1
+		config.Retry, config.OutageThreshold = never, -1
 		replicas = append(replicas, w.consumer(config, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
 			if broken[e.EventID] {
 				return inbox.Permanent(errBoom)

@@ -29,7 +29,7 @@ func (w *world) prune() inbox.Pruned {
 		UPDATE $.receipts SET applied_at = applied_at - interval '40 days';
 		UPDATE $.positions SET closed_at = closed_at - interval '40 days';
 		UPDATE $.parked SET closed_at = closed_at - interval '40 days', parked_at = parked_at - interval '40 days'`)
-	pruned, err := w.admin.Prune(w.ctx, operator, false)
+	pruned, err := w.admin.Prune(w.ctx, operator, inbox.PruneRequest{})
 	require.NoError(w.t, err)
 	return pruned
 }
@@ -54,7 +54,7 @@ func TestAClosedStreamIsForgottenButNeverAppliedAgain(t *testing.T) {
 	w, old := newWorld(t), appendedAt(longAgo)
 	c := w.consumer(inbox.Config{})
 	w.apply(c, msg("tn-a/o#1", old), msg("tn-a/o#2", old, closing), msg("tn-a/open#1", old), msg("tn-a/marked#1", old, closing, asMarker))
-	dry, err := w.admin.Prune(w.ctx, operator, true)
+	dry, err := w.admin.Prune(w.ctx, operator, inbox.PruneRequest{DryRun: true})
 	require.NoError(t, err)
 	assert.Zero(t, dry, "nothing is old yet")
 	assert.Equal(t, inbox.Pruned{Receipts: 4, Positions: 2}, w.prune())

@@ -235,7 +235,7 @@ func TestF45_AHandlerThatNeverReturnsCannotCommitLate(t *testing.T) {
 	w, broker := newWorld(t), membus.New()
 	unblock, late := make(chan struct{}), make(chan error, 10)
 	var hung atomic.Int32
-	c := w.consumer(inbox.Config{Timeout: 2 * time.Second, Retry: never, ShutdownTimeout: time.Millisecond}, func(_ context.Context, tx pgx.Tx, e orderEvent) error {
+	c := w.consumer(inbox.Config{HandlerTimeout: 2 * time.Second, Retry: never, ShutdownTimeout: time.Millisecond}, func(_ context.Context, tx pgx.Tx, e orderEvent) error {
 		if e.AggregateID == "o3" || e.AggregateID == "last" {
 			hung.Add(1)
 			<-unblock

@@ -109,7 +109,7 @@ window, so it is pruned only with --older-than.`, cobra.NoArgs, func(ctx context
 				p.Outbox, err = db.outbox.Prune(ctx, decision, request)
 			}
 			if err == nil && db.has(partInbox) {
-				p.Inbox, err = db.inbox.Prune(ctx, decision, dryRun)
+				p.Inbox, err = db.inbox.Prune(ctx, decision, inbox.PruneRequest{DryRun: dryRun})
 			}
 			return p, err
 		})

@@ -189,7 +189,7 @@ func TestTodaysCodeFinishesTheFirstReleasesWork(t *testing.T) {
 	// The fixture was old from the start, so retention takes the same rows in any year.
 	consumer, err := inbox.NewAdmin(pool, anybody)
 	require.NoError(t, err)
-	forgotten, err := consumer.Prune(ctx, operator, false)
+	forgotten, err := consumer.Prune(ctx, operator, inbox.PruneRequest{})
 	require.NoError(t, err)
 	assert.Equal(t, inbox.Pruned{Receipts: 9, Positions: 1, Letters: 2}, forgotten)
 	pruned, err := producer.Prune(ctx, operator, outbox.PruneRequest{})

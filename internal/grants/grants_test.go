@@ -151,7 +151,7 @@ func TestEverythingRunsOnTheseGrants(t *testing.T) {
 	}
 	age()
 	ok(outAdmin.Prune(ctx, decision, outbox.PruneRequest{OlderThan: time.Hour}))
-	ok(inAdmin.Prune(ctx, decision, false))
+	ok(inAdmin.Prune(ctx, decision, inbox.PruneRequest{}))
 	await(0, `out.events`)
 	await(0, `in.receipts`)
 

@@ -56,7 +56,7 @@ func TestF58_ConsumerKeepsTimeWithADatabaseAtUTCPlus14(t *testing.T) {
 	pgtest.Exec(t, s.Pool, `
 		UPDATE waybill.receipts SET applied_at = applied_at - interval '6 minutes', appended_at = appended_at - interval '6 minutes'
 		WHERE event_id = 'a1'`)
-	_, err := s.Inbox.Prune(t.Context(), rig.Operator, false)
+	_, err := s.Inbox.Prune(t.Context(), rig.Operator, inbox.PruneRequest{})
 	require.NoError(t, err)
 	assert.Equal(t, []string{"b1"}, pgtest.Column[string](t, s.Pool, `SELECT event_id FROM waybill.receipts`))
 }
@@ -67,7 +67,7 @@ func TestF60_ReplicaWhoseClockIsAheadDoesNothingEarly(t *testing.T) {
 	s := rig.New(t, dsn)
 	s.Append("a1", "b1", "c1", "d1")
 	s.Publish(broker)
-	config := inbox.Config{Retention: briefRetention, Timeout: 2 * time.Minute}
+	config := inbox.Config{Retention: briefRetention, HandlerTimeout: 2 * time.Minute}
 
 	// A replica with a true clock leaves a receipt, a retry, and the lease of a running handler.
 	honest, release := s.NewConsumer(config), make(chan struct{})

@@ -70,7 +70,7 @@ func TestF49_ReusedNumberIsAForkEvenWithoutAReceipt(t *testing.T) {
 	}{
 		"receipts were pruned": {gets: []int{0, 1, 2}, effects: []string{"a1", "a2", "a3"}, then: func(t *testing.T, consumer *rig.Service) {
 			pgtest.Exec(t, consumer.Pool, `UPDATE waybill.receipts SET applied_at = appended_at`)
-			_, err := consumer.Inbox.Prune(t.Context(), rig.Operator, false)
+			_, err := consumer.Inbox.Prune(t.Context(), rig.Operator, inbox.PruneRequest{})
 			require.NoError(t, err)
 			require.Zero(t, pgtest.Value[int](t, consumer.Pool, `SELECT count(*) FROM waybill.receipts`))
 		}},

@@ -119,7 +119,7 @@ func TestEraseRemovesTraceIDs(t *testing.T) {
 	require.Equal(t, []string{"parked"}, holders(t, s, trace))
 
 	must(s.Registry.Erase(t.Context(), by(alice), deadletter.Erasure{Tenant: "tn-a"}))(t)
-	s.Deliver(s.Event("tn-a", "ord-701", 1, order{}))
+	s.Deliver(s.Event("tn-a", "ord-701", 1, order{}), s.Event("tn-a", "ord-701", 3, order{}))
 	s.RunConsumer()
 	s.AwaitCount(0, "parked WHERE aggregate_id = 'ord-701' AND sequence = 1 AND closed_at IS NULL")
 	assert.Empty(t, holders(t, s, trace))

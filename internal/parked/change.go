@@ -64,7 +64,7 @@ const insertSQL = `
 	SELECT $1::uuid, $2::text, $3::text,
 		CASE WHEN erased AND open THEN clock_timestamp() ELSE clock_timestamp() + $4::interval END, $5::uuid, $6::int8,
 		$7::text, $8::text, $9::text, $10::text, $11::int8, $12::bool, $13::text, $14::text, $15::int4,
-		$16::text, $17::timestamptz, $18::int8, $19::int4, $20::int4, $21::int4,
+		CASE WHEN erased THEN '' ELSE $16::text END, $17::timestamptz, $18::int8, $19::int4, $20::int4, $21::int4,
 		CASE WHEN $22::text IS NULL OR erased THEN '[]'
 			ELSE jsonb_build_array(jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', $22::text)) END,
 		CASE WHEN NOT open THEN clock_timestamp() END,

@@ -12,7 +12,7 @@ import (
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
-// DefaultSchema is where the tables are unless a config names another schema.
+// DefaultSchema, "waybill", holds the tables unless a config names another schema.
 const DefaultSchema = schema.Default
 
 //go:embed migrations/*.sql

@@ -15,7 +15,7 @@ import (
 	"github.com/parcelflow/waybill/internal/retention"
 )
 
-// DefaultReplayWindow is how long a published event is kept.
+// DefaultReplayWindow is how long a published event is kept: 7 days.
 const DefaultReplayWindow = retention.ReplayWindow
 
 // Archive takes events before retention deletes them. If it fails they stay,

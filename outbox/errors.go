@@ -24,10 +24,11 @@ var (
 	// ErrSequenceBehind means that the tables were copied or truncated without
 	// their position sequence, so the relay would never see a new event.
 	ErrSequenceBehind = errors.New("the outbox's position sequence is behind: call outbox.Migrate, or run `waybill migrate`")
-	// ErrNotMigrated means that the tables are missing, or that this build
-	// cannot use them. The error that wraps it names the cure.
-	ErrNotMigrated = schema.ErrMismatch
 )
+
+// ErrNotMigrated means that the tables are missing, or that this build cannot
+// use them. The error that wraps it names the cure.
+var ErrNotMigrated = schema.ErrMismatch
 
 // SequenceError means that an event would not get its expected sequence. Like
 // [ErrDuplicateEvent], it leaves the transaction able only to roll back.

@@ -21,7 +21,7 @@ import (
 
 const maxResidentBytes = 100_000_000
 
-var full = flag.Bool("full", false, "use five million events for the backlog, and a million behind the stuck stream")
+var full = flag.Bool("full", false, "use the full sizes, such as five million events for the backlog")
 
 func sized(small, large int) int {
 	if *full {

@@ -1,7 +1,8 @@
 //go:build linux
 
 // Package limits_test holds relays and consumers to their memory limit. Each runs as a process of its own, whose peak
-// is read from /proc. The full size is five million events, and takes minutes:
+// is read from /proc. By default, and so in CI, the backlog is 50,000 events, and 10,000 wait behind a stuck stream or
+// for a missing topic. The full sizes are five million, a million and 100,000, and take minutes:
 //
 //	go test -C internal/integration ./limits -v -timeout 1h -full
 package limits_test

@@ -53,8 +53,8 @@
 // one. Where change data capture reads the table and no relay runs, schedule
 // [Admin.Prune] with [PruneRequest.ByAgeAlone].
 //
-// At run time a role needs USAGE on the schema, and SELECT, INSERT, UPDATE and
-// DELETE on its tables. [Migrations] exports the schema for other tools.
+// "waybill migrate --grants" prints the few rights that a role needs at run
+// time. [Migrations] exports the schema for other tools.
 // Nothing keeps session state, so PgBouncer in transaction mode works.
 //
 // # Testing

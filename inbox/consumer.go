@@ -122,14 +122,6 @@ func (c *Consumer) Deliver(ctx context.Context, messages []bus.Message) error {
 	})
 }
 
-func (c *Consumer) fromMessages(messages []bus.Message) []*delivery {
-	deliveries := make([]*delivery, len(messages))
-	for i := range messages {
-		deliveries[i] = c.fromMessage(&messages[i])
-	}
-	return deliveries
-}
-
 // persist repeats fn until it succeeds, ctx ends, or it finds wrong wiring.
 func (c *Consumer) persist(ctx context.Context, what string, fn func(context.Context) error) error {
 	if err := c.freeze(); err != nil {

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"sync"
 
 	"github.com/google/uuid"
 
@@ -47,6 +48,24 @@ type delivery struct {
 	stumbles int
 
 	outcome Outcome
+}
+
+// fromMessages decodes a large batch on all processors, since the database waits meanwhile.
+func (c *Consumer) fromMessages(messages []bus.Message) []*delivery {
+	const share = 256
+	deliveries := make([]*delivery, len(messages))
+	decodeFrom := func(first int) {
+		for i := first; i < min(first+share, len(messages)); i++ {
+			deliveries[i] = c.fromMessage(&messages[i])
+		}
+	}
+	var others sync.WaitGroup
+	for first := share; first < len(messages); first += share {
+		others.Go(func() { decodeFrom(first) })
+	}
+	decodeFrom(0)
+	others.Wait()
+	return deliveries
 }
 
 func (c *Consumer) fromMessage(message *bus.Message) *delivery {

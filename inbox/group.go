@@ -93,8 +93,8 @@ func (g *group) queuePositions(batch *pgx.Batch) {
 	}
 	batch.Queue(g.schema.SQL(`
 		INSERT INTO waybill.positions AS p (line, last_sequence, source, topic, tenant_id, aggregate_id, consumer, unknown_through)
-		SELECT *, $1::text, (SELECT pruned_through FROM waybill.consumers WHERE name = $1::text)
-		FROM unnest($2::uuid[], $3::int8[], $4::text[], $5::text[], $6::text[], $7::text[])
+		SELECT unnest($2::uuid[]), unnest($3::int8[]), unnest($4::text[]), unnest($5::text[]), unnest($6::text[]), unnest($7::text[]),
+			$1::text, (SELECT pruned_through FROM waybill.consumers WHERE name = $1::text)
 		ON CONFLICT (line) DO UPDATE
 		SET previous_sequence = p.last_sequence, last_sequence = greatest(p.last_sequence, excluded.last_sequence)
 		RETURNING line, previous_sequence, unknown_through`),

@@ -73,16 +73,17 @@ SET plan_cache_mode = force_generic_plan AS $waybill$
 DECLARE
   claims bytea[];
 BEGIN
+  -- In a select list unnest streams, where in FROM it would first copy each array.
   WITH inserted AS (
     INSERT INTO waybill.receipts (line, sequence, appended_at, event_id, consumer, tenant_id, source, digest, result)
-    SELECT e.line, e.sequence, e.appended_at, e.id, me, e.tenant, e.source, e.digest, e.result
-    FROM unnest(lines, sequences, appended, ids, tenants, sources, digests, results)
-      AS e(line, sequence, appended_at, id, tenant, source, digest, result)
-    WHERE e.result <> ''
+    SELECT * FROM (
+      SELECT unnest(lines), unnest(sequences), unnest(appended), unnest(ids), me,
+        unnest(tenants), unnest(sources), unnest(digests), unnest(results) AS result) AS e
+    WHERE result <> ''
     ON CONFLICT DO NOTHING
     RETURNING digest
   )
-  SELECT coalesce(array_agg(digest), '{}') INTO claims FROM inserted;
+  SELECT ARRAY(SELECT digest FROM inserted) INTO claims;
 
   -- Later statements see all that committed while the claims waited.
   IF cardinality(claims) = cardinality(ids) AND NOT EXISTS (
@@ -91,7 +92,7 @@ BEGIN
     UNION ALL SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id = '*' OR tenant_id = ANY (tenants))
     UNION ALL SELECT FROM waybill.erasures WHERE tenant_id = ANY (tenants) AND erased_at >= ANY (appended)
     UNION ALL SELECT FROM waybill.consumers WHERE name = me AND pruned_through >= ANY (appended)
-    UNION ALL SELECT FROM unnest(lines, sequences) AS e(line, sequence)
+    UNION ALL SELECT FROM (SELECT unnest(lines), unnest(sequences)) AS e(line, sequence)
       WHERE e.sequence > 0 AND e.sequence <= (SELECT previous_sequence FROM waybill.positions WHERE line = e.line)
   ) THEN
     RETURN;

@@ -22,6 +22,9 @@
 // tells a true copy from an altered one. [Definition.WithValidation] adds a
 // check that runs on append and on consume.
 //
+// Export the fields that an event carries. A struct with none exported is
+// refused on append, since JSON would keep nothing of it.
+//
 // # Limits
 //
 // [Event.Validate] runs on append and on consume. An identifier has at most

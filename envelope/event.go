@@ -16,7 +16,10 @@ const MarkerType = "waybill.Marker"
 
 // Key says whose event it is, and what it is about.
 type Key struct {
-	Tenant    string
+	// Tenant may be empty if the writer has a DefaultTenant.
+	Tenant string
+	// Aggregate is the ID of the thing that changed, such as an order or an
+	// account. Its events on one topic are applied in order. Required.
 	Aggregate string
 }
 

@@ -72,8 +72,14 @@ type JSON[T any] struct{}
 // ContentType returns "application/json".
 func (JSON[T]) ContentType() string { return jsonContentType }
 
-// Marshal encodes data with [json.Marshal].
-func (JSON[T]) Marshal(_ Header, data T) ([]byte, error) { return json.Marshal(data) }
+// Marshal encodes data with [json.Marshal]. It refuses a T that holds a struct
+// with only unexported fields, which would be written as {}.
+func (JSON[T]) Marshal(_ Header, data T) ([]byte, error) {
+	if err := checkEncodable(reflect.TypeFor[T]()); err != nil {
+		return nil, err
+	}
+	return json.Marshal(&data) // a pointer, so that methods such as big.Int's are found
+}
 
 // Unmarshal decodes data with [json.Unmarshal]. An event with no data fits
 // only struct{}.

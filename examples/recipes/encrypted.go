@@ -3,7 +3,6 @@ package recipes
 import (
 	"crypto/aes"
 	"crypto/cipher"
-	"encoding/json"
 
 	"github.com/parcelflow/waybill/envelope"
 )
@@ -22,7 +21,7 @@ func (c Encrypted[T]) Marshal(h envelope.Header, data T) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	plain, err := json.Marshal(data)
+	plain, err := envelope.JSON[T]{}.Marshal(h, data)
 	if err != nil {
 		return nil, err
 	}
@@ -39,8 +38,7 @@ func (c Encrypted[T]) Unmarshal(h envelope.Header, sealed []byte) (data T, err e
 	if err != nil {
 		return data, err
 	}
-	err = json.Unmarshal(plain, &data)
-	return data, err
+	return envelope.JSON[T]{}.Unmarshal(h, plain)
 }
 
 func (c Encrypted[T]) aead(tenant string) (cipher.AEAD, error) {

@@ -17,7 +17,8 @@ import (
 	"github.com/parcelflow/waybill/outbox"
 )
 
-// Source is the source of the events that [Event] makes.
+// Source is the source of the events that [Event] makes, and their tenant if
+// the key names none.
 const Source = "waybilltest"
 
 // Querier is a pool, a connection or a transaction.
@@ -26,25 +27,25 @@ type Querier interface {
 }
 
 // Appended returns the events of one definition and key that db can see, oldest
-// first, published or not. Erased ones are left out.
+// first, published or not. Erased ones are left out. A key with no tenant, as a
+// writer with a DefaultTenant takes, matches every tenant.
 func Appended[T any](t testing.TB, db Querier, schemaName string, definition envelope.Definition[T], key envelope.Key) []envelope.DomainEvent[T] {
 	t.Helper()
 	s, err := schema.New(schemaName)
 	check(t, err)
 	rows, err := db.Query(t.Context(), s.SQL(`
-		SELECT event_id, source, coalesce(sequence, 0), closes_stream, occurred_at, appended_at, trace_id, trace_parent,
+		SELECT event_id, source, tenant_id, coalesce(sequence, 0), closes_stream, occurred_at, appended_at, trace_id, trace_parent,
 			trace_state, correlation_id, causation_id, nullif(metadata, '')::json, content_type, data
 		FROM waybill.events
 		WHERE topic = $1::text AND event_type = $2::text AND event_version = $3::int4
-			AND tenant_id = $4::text AND aggregate_id = $5::text AND NOT erased
+			AND $4::text IN ('', tenant_id) AND aggregate_id = $5::text AND NOT erased
 		ORDER BY position`), definition.Topic(), definition.Type(), definition.Version(), key.Tenant, key.Aggregate)
 	check(t, err)
 	events, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (envelope.DomainEvent[T], error) {
 		e := envelope.Event{Header: envelope.Header{
-			Topic: definition.Topic(), EventType: definition.Type(), EventVersion: definition.Version(),
-			TenantID: key.Tenant, AggregateID: key.Aggregate,
+			Topic: definition.Topic(), EventType: definition.Type(), EventVersion: definition.Version(), AggregateID: key.Aggregate,
 		}}
-		err := row.Scan(&e.EventID, &e.Source, &e.AggregateSequence, &e.ClosesStream, &e.OccurredAt, &e.AppendedAt, &e.TraceID,
+		err := row.Scan(&e.EventID, &e.Source, &e.TenantID, &e.AggregateSequence, &e.ClosesStream, &e.OccurredAt, &e.AppendedAt, &e.TraceID,
 			&e.TraceParent, &e.TraceState, &e.CorrelationID, &e.CausationID, &e.Metadata, &e.ContentType, &e.Data)
 		if err != nil {
 			return envelope.DomainEvent[T]{}, err
@@ -72,7 +73,7 @@ func RequireAppended[T any](t testing.TB, db Querier, schemaName string, definit
 // number in its stream, or unsequenced for 0.
 func Event(t testing.TB, sequence int64, draft envelope.Draft) envelope.Event {
 	t.Helper()
-	event, err := draft.Seal(t.Context(), Source, "")
+	event, err := draft.Seal(t.Context(), Source, Source)
 	check(t, err)
 	event.AggregateSequence, event.AppendedAt = sequence, time.Now().UTC().Truncate(time.Microsecond)
 	check(t, event.Validate(envelope.DefaultMaxBytes))
@@ -90,10 +91,14 @@ func Deliver(t testing.TB, consumer *inbox.Consumer, events ...envelope.Event) [
 		check(t, err)
 		outcomes, err := consumer.Apply(t.Context(), message)
 		check(t, err)
-		if outcomes[0].Err != nil {
-			t.Logf("waybilltest: %s %d is %s: %v", event.Stream(), event.AggregateSequence, outcomes[0].Result, outcomes[0].Err)
+		outcome := outcomes[0]
+		switch {
+		case outcome.Err != nil:
+			logFailure(t, event.Stream(), event.AggregateSequence, outcome.Result, outcome.Err.Error())
+		case outcome.Cause != "":
+			logFailure(t, event.Stream(), event.AggregateSequence, outcome.Result, outcome.Cause.Meaning())
 		}
-		results = append(results, outcomes[0].Result)
+		results = append(results, outcome.Result)
 	}
 	return results
 }
@@ -101,6 +106,7 @@ func Deliver(t testing.TB, consumer *inbox.Consumer, events ...envelope.Event) [
 // Drain publishes what is committed in an outbox once, as CloudEvents, lets the
 // consumers apply it, and returns the messages. What their handlers append
 // stays for the next call. A topic that none of them handles is no error.
+// Events that stay parked in this schema are logged, with their last error.
 func Drain(t testing.TB, pool *pgxpool.Pool, schemaName string, consumers ...*inbox.Consumer) []bus.Message {
 	t.Helper()
 	var published recorder
@@ -115,7 +121,35 @@ func Drain(t testing.TB, pool *pgxpool.Pool, schemaName string, consumers ...*in
 		}
 		check(t, consumer.Drain(t.Context()))
 	}
+	logParked(t, pool, schemaName)
 	return published.messages
+}
+
+func logParked(t testing.TB, pool *pgxpool.Pool, schemaName string) {
+	t.Helper()
+	s, err := schema.New(schemaName)
+	check(t, err)
+	rows, err := pool.Query(t.Context(), s.SQL(`
+		SELECT source, topic, tenant_id, aggregate_id, sequence, state, owner || ': ' || coalesce(history->-1->>'error', cause)
+		FROM waybill.parked
+		WHERE state IN ('retrying', 'quarantined')
+		ORDER BY parked_at`))
+	check(t, err)
+	var (
+		stream     envelope.Stream
+		sequence   int64
+		state, why string
+	)
+	_, err = pgx.ForEachRow(rows, []any{&stream.Source, &stream.Topic, &stream.Tenant, &stream.Aggregate, &sequence, &state, &why}, func() error {
+		logFailure(t, stream, sequence, inbox.Result(state), why)
+		return nil
+	})
+	check(t, err)
+}
+
+func logFailure(t testing.TB, stream envelope.Stream, sequence int64, result inbox.Result, why string) {
+	t.Helper()
+	t.Logf("waybilltest: %s %d is %s: %s", stream, sequence, result, why)
 }
 
 // recorder is a broker that accepts everything.

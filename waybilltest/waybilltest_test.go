@@ -75,6 +75,51 @@ func TestAppendedAndDrain(t *testing.T) {
 	assert.Empty(t, waybilltest.Drain(t, pool, schema, consumer))
 }
 
+func TestAKeyMayLeaveItsTenantToTheWriter(t *testing.T) {
+	t.Parallel()
+	pool, schema, consumer, items := setUp(t)
+	noTenant := envelope.Key{Aggregate: "order-1"}
+	appendAsDefaultTenant(t, pool, schema, itemAdded.New(noTenant, "teapot"))
+	assert.Equal(t, "acme", waybilltest.RequireAppended(t, pool, schema, itemAdded, noTenant).TenantID)
+	assert.Empty(t, waybilltest.Appended(t, pool, schema, itemAdded, envelope.Key{Tenant: "other", Aggregate: "order-1"}))
+
+	waybilltest.Deliver(t, consumer, waybilltest.Event(t, 1, itemAdded.New(noTenant, "cup")))
+	assert.Equal(t, []string{"cup"}, items())
+}
+
+func appendAsDefaultTenant(t *testing.T, pool *pgxpool.Pool, schema string, draft envelope.Draft) {
+	writer, err := outbox.NewWriter(outbox.WriterConfig{Source: "shop", Schema: schema, DefaultTenant: "acme"})
+	require.NoError(t, err)
+	require.NoError(t, pgx.BeginFunc(t.Context(), pool, func(tx pgx.Tx) error {
+		_, err := writer.Append(t.Context(), tx, draft)
+		return err
+	}))
+}
+
+type logging struct {
+	testing.TB
+	lines []string
+}
+
+func (l *logging) Logf(format string, args ...any) {
+	l.lines = append(l.lines, fmt.Sprintf(format, args...))
+}
+
+func TestTheLogSaysWhyAnEventWasNotApplied(t *testing.T) {
+	t.Parallel()
+	pool, schema, consumer, _ := setUp(t)
+	pgtest.Exec(t, pool, `DROP TABLE `+schema+`.items`)
+	appendAsDefaultTenant(t, pool, schema, itemAdded.New(key, "teapot"))
+
+	log := &logging{TB: t}
+	waybilltest.Drain(log, pool, schema, consumer)
+	waybilltest.Deliver(log, consumer, waybilltest.Event(t, 2, itemAdded.New(key, "cup")))
+
+	require.Len(t, log.lines, 2)
+	assert.Regexp(t, `shop/orders/acme/order-1 1 is retrying: shipping: .*items" does not exist`, log.lines[0])
+	assert.Contains(t, log.lines[1], "order-1 2 is quarantined: An earlier event")
+}
+
 type panicking struct{ testing.TB }
 
 func (panicking) Fatalf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }

@@ -206,7 +206,7 @@ func checkTopic(topic string) error {
 
 func topicError(topic string, code kafkago.Error) error {
 	if code == kafkago.UnknownTopicOrPartition || code == 0 {
-		return fmt.Errorf("topic %q does not exist: create it (%w)", topic, kafkago.UnknownTopicOrPartition)
+		return missingTopicError(topic)
 	}
 	return fmt.Errorf("topic %q: %w", topic, code)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
 	"slices"
 
@@ -61,3 +62,12 @@ func codeError(code int16) error {
 	}
 	return kafkago.Error(code)
 }
+
+// missingTopicError stands in for kafka-go's error, whose text names neither the topic nor the cure.
+type missingTopicError string
+
+func (topic missingTopicError) Error() string {
+	return fmt.Sprintf("topic %q does not exist: create it, or correct the name in the event's definition", string(topic))
+}
+
+func (missingTopicError) Unwrap() error { return kafkago.UnknownTopicOrPartition }

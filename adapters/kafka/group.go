@@ -65,6 +65,7 @@ func (s *subscription) participate(ctx context.Context, topics layout) error {
 			return fmt.Errorf("join the group: %w", err)
 		}
 		s.memberID = generation.MemberID
+		s.recovered(ctx, topics)
 		if err := errors.Join(s.consume(ctx, generation, hangUp), ctx.Err()); err != nil {
 			return err
 		}

@@ -43,7 +43,7 @@ type Config struct {
 	// 6 s to 30 min unless set otherwise. Default: 15 s.
 	SessionTimeout time.Duration
 	// Logger hears of what Subscribe rides out: outages, missing topics and
-	// expired offsets. Default: [slog.Default].
+	// expired offsets. It also hears when reading goes on. Default: [slog.Default].
 	Logger *slog.Logger
 }
 
@@ -94,6 +94,9 @@ func (c Config) withDefaults() Config {
 
 func (c Config) validate() error {
 	for _, address := range c.Brokers {
+		if strings.Contains(address, ",") {
+			return fmt.Errorf("Config.Brokers has %q: split the list at its commas", address)
+		}
 		if host, port, err := net.SplitHostPort(address); err != nil || host == "" || port == "" {
 			return fmt.Errorf("Config.Brokers has %q: give each broker as host:port, with no scheme", address)
 		}

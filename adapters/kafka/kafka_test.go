@@ -55,6 +55,7 @@ func TestNewNamesTheBadSetting(t *testing.T) {
 		"Brokers is empty":   {},
 		"with no scheme":     {Brokers: []string{"PLAINTEXT://127.0.0.1:9092"}},
 		"as host:port":       {Brokers: []string{"127.0.0.1"}},
+		"at its commas":      {Brokers: []string{"127.0.0.1:9092,127.0.0.1:9093"}},
 		"Config.Compression": {Brokers: one, Compression: 9},
 		"Config.Timeout":     {Brokers: one, Timeout: -1},
 		"SessionTimeout":     {Brokers: one, SessionTimeout: 30},

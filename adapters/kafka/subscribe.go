@@ -34,6 +34,7 @@ type subscription struct {
 	handle   func([]bus.Message) error
 	layouts  chan layout // the newest layout that the fetcher has not seen
 	memberID string      // ours in the latest generation
+	warned   bool        // of something that kept us from reading
 }
 
 // Subscribe implements [bus.Subscriber] with a Kafka consumer group. It calls
@@ -75,7 +76,7 @@ func (b *Bus) Subscribe(ctx context.Context, sub bus.Subscription, handle func(c
 		if time.Since(began) > pauses.MaxInterval {
 			pauses.Reset()
 		}
-		s.log.WarnContext(ctx, "kafka: subscription interrupted, trying again", "error", err)
+		s.warn(ctx, "kafka: subscription interrupted, trying again", err)
 		sleep(ctx, pauses.NextBackOff())
 	}
 }
@@ -92,7 +93,7 @@ func (s *subscription) session(ctx context.Context) error {
 	existing := maps.Clone(initial)
 	for topic, found := range initial {
 		if found.err != nil {
-			s.log.WarnContext(ctx, "kafka: waiting for a topic", "error", found.err)
+			s.warn(ctx, "kafka: waiting for a topic", found.err)
 			delete(existing, topic)
 		}
 	}
@@ -139,6 +140,19 @@ func (s *subscription) look(ctx context.Context) (layout, error) {
 		}
 	}
 	return found, err
+}
+
+func (s *subscription) warn(ctx context.Context, message string, err error) {
+	s.warned = true
+	s.log.WarnContext(ctx, message, "error", err)
+}
+
+// recovered keeps a warning from being the log's last word once it is over.
+func (s *subscription) recovered(ctx context.Context, topics layout) {
+	if s.warned {
+		s.warned = false
+		s.log.InfoContext(ctx, "kafka: joined the group, and reading", "topics", slices.Sorted(maps.Keys(topics)))
+	}
 }
 
 func newBackOff() *backoff.ExponentialBackOff {

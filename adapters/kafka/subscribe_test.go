@@ -120,6 +120,7 @@ func TestF40_ATopicThatComesLateIsReadFromItsStart(t *testing.T) {
 			late := kafkatest.Messages("late", 0, 10, 5)
 			kafkatest.Accepted(t, b, late)
 			journal.Expect(t, slices.Concat(want, late))
+			log.await(t, "and reading")
 		})
 	}
 }

@@ -12,6 +12,8 @@ import (
 
 const (
 	keyMetadata = "waybill_key"
+	// uuidMetadata is refused by watermill-kafka, which keeps the UUID there.
+	uuidMetadata = "_watermill_message_uuid"
 	// maxUUIDLength is the width of watermill-sql's uuid column.
 	maxUUIDLength = 36
 )

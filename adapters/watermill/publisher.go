@@ -75,6 +75,8 @@ func (p *Publisher) publish(ctx context.Context, m bus.Message) bus.Result {
 		return bus.Result{BrokerMessageID: id}
 	case isOutage(err) || isRefusedLogin(err) || isDisconnected(p.publisher):
 		return bus.Result{Err: fmt.Errorf("watermill: %w: %w", bus.ErrBrokerDown, err)}
+	case m.Headers[uuidMetadata] != "":
+		return bus.Result{Err: fmt.Errorf("watermill: publish to %q: %w (set ThroughAdapter on the envelope.Watermill codec)", m.Topic, err)}
 	default:
 		return bus.Result{Err: fmt.Errorf("watermill: publish to %q: %w", m.Topic, err)}
 	}

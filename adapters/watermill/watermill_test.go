@@ -171,3 +171,14 @@ func TestHandlerRetriesUntilDeliveredOrStopped(t *testing.T) {
 		assert.False(t, time.Now().Before(databaseBack))
 	})
 }
+
+func TestARefusedUUIDHeaderNamesTheCodecsSetting(t *testing.T) {
+	t.Parallel()
+	publisher := newPublisher(t, func(string, *message.Message) error { return errors.New("refused") })
+	results := publisher.Publish(t.Context(), []bus.Message{
+		{Topic: "orders", Key: "a", Headers: map[string]string{"_watermill_message_uuid": "evt-1"}},
+		{Topic: "payments", Key: "b"},
+	})
+	require.ErrorContains(t, results[0].Err, "set ThroughAdapter")
+	assert.EqualError(t, results[1].Err, `watermill: publish to "payments": refused`)
+}

@@ -185,11 +185,11 @@ func refuseRequests(t *testing.T, huge string) {
 
 	refuses(t, "repair", 1, func(t *testing.T) {
 		_, err := registry.Repair(ctx, deadletter.Decision{Actor: "operator", Reason: "a test"}, letter, deadletter.Repair{Body: body})
-		requireShortError(t, err, "limit")
+		requireShortError(t, err, strconv.Itoa(envelope.DefaultMaxBytes))
 	})
 	refuses(t, "filter", 1, func(t *testing.T) {
 		_, err := registry.List(ctx, "operator", deadletter.Filter{Aggregate: huge}, deadletter.Page{})
-		requireShortError(t, err, "at most")
+		requireShortError(t, err, strconv.Itoa(envelope.MaxIdentifierBytes))
 	})
 	refuses(t, "page", 1, func(t *testing.T) {
 		_, err := registry.List(ctx, "operator", deadletter.Filter{}, deadletter.Page{Limit: 1 << 30})

@@ -31,7 +31,7 @@ func (r role) consume(ctx context.Context, pool *pgxpool.Pool, broker bus.Subscr
 	// One consumer queues its statements and mixes tenants. The other has the defaults.
 	queues := r.Database == consumers[0]
 	consumer, err := inbox.NewConsumer(pool, inbox.Config{
-		Name: r.Database, MixTenants: queues, Timeout: 4 * time.Second, ShutdownTimeout: 3 * time.Second,
+		Name: r.Database, MixTenants: queues, HandlerTimeout: 4 * time.Second, ShutdownTimeout: 3 * time.Second,
 		// So few attempts that a healthy event which is charged for outages becomes a dead letter.
 		Retry:     inbox.RetryPolicy{MaxAttempts: 3, FirstDelay: 100 * time.Millisecond, MaxDelay: time.Second},
 		Retention: inbox.Retention{Receipts: r.Receipts, ReplayWindow: replayWindow, ClosedLetters: replayWindow},

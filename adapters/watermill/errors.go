@@ -26,6 +26,9 @@ var (
 		"amqp 403", // access refused
 		"kafka 58", // SASL authentication failed
 	}
+	forbiddenCodes = []string{
+		"amqp channel 403", // access to one exchange or queue refused
+	}
 )
 
 func isOutage(err error) bool {
@@ -35,6 +38,9 @@ func isOutage(err error) bool {
 }
 
 func isRefusedLogin(err error) bool { return hasCode(err, loginCodes) }
+
+// isForbidden is about one topic, where a refused login is about all.
+func isForbidden(err error) bool { return hasCode(err, forbiddenCodes) }
 
 // isDisconnected asks a publisher that knows, as watermill-amqp's does. Its
 // errors in an outage are plain text.
@@ -68,6 +74,9 @@ func code(err error) string {
 	}
 	switch {
 	case isFrom(v, "github.com/rabbitmq/amqp091-go"):
+		if field(v, "Recover") == "true" { // The server closed a channel, and kept the connection.
+			return "amqp channel " + field(v, "Code")
+		}
 		return "amqp " + field(v, "Code")
 	case isFrom(v, "github.com/IBM/sarama"):
 		if v.Kind() == reflect.Struct { // sarama.Wrap keeps the code out of the chain.

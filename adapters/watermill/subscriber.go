@@ -81,7 +81,7 @@ func (s *Subscriber) read(ctx context.Context, group, topic string, handle pump.
 	messages, err := subscriber.Subscribe(live, topic)
 	subscribed()
 	if err != nil {
-		return permanentIf(isRefusedLogin(err), err)
+		return permanentIf(isRefusedLogin(err) || isForbidden(err), err)
 	}
 	return s.forward(ctx, topic, messages, handle)
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/adapters/watermill"
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/bus/bustest"
 	"github.com/parcelflow/waybill/internal/integration/servers"
@@ -35,6 +36,15 @@ func TestRabbitMQ(t *testing.T) {
 			"NoRequeueOnNack", "Queue.Durable", "AutoDelete", "Exclusive", "quorum")
 	})
 
+	t.Run("AForbiddenExchangeIsNoOutage", func(t *testing.T) {
+		publisher := declaringPublisher(t, url)
+		err := publisher.Publish(t.Context(), []bus.Message{{Topic: "amq.reserved"}})[0].Err
+		require.ErrorContains(t, err, "ACCESS_REFUSED")
+		require.NotErrorIs(t, err, bus.ErrBrokerDown)
+		require.NotErrorIs(t, err, bus.ErrRejected)
+		require.NoError(t, publisher.Publish(t.Context(), []bus.Message{{Topic: "allowed"}})[0].Err)
+	})
+
 	bustest.Run(t, func(t *testing.T) bustest.Broker {
 		if path.Base(t.Name()) == "Reconnect" && raceDetectorIsOn() {
 			t.Skip("watermill-amqp v3.0.2 has a data race of its own when it reconnects: run this check without -race")
@@ -56,6 +66,19 @@ func TestRabbitMQ(t *testing.T) {
 			MaxMessageBytes: wiring.MaxMessageBytes,
 		}
 	})
+}
+
+// declaringPublisher declares each topic's exchange, as watermill-amqp does by default.
+func declaringPublisher(t *testing.T, url string) bus.Publisher {
+	t.Helper()
+	config := wiring.RabbitMQConfig(url, "")
+	config.TopologyBuilder = &amqp.DefaultTopologyBuilder{}
+	publisher, err := amqp.NewPublisher(config, wm.NopLogger{})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, publisher.Close()) })
+	adapted, err := watermill.NewPublisher(publisher, watermill.PublisherConfig{QueuesAreBound: true})
+	require.NoError(t, err)
+	return adapted
 }
 
 func raceDetectorIsOn() bool {

@@ -41,7 +41,7 @@
 //
 // Watermill's errors have no classes. A network error, a refused login, and a
 // publisher that says it is not connected count as [bus.ErrBrokerDown]. Only
-// [PublisherConfig.MaxMessageBytes] gives [bus.ErrRejected]. Anything else is
-// tried later. To classify more, decorate the Watermill publisher and wrap
-// those two errors.
+// [PublisherConfig.MaxMessageBytes], and headers that do not fit in one of
+// RabbitMQ's frames, give [bus.ErrRejected]. Anything else is tried later. To
+// classify more, decorate the Watermill publisher and wrap those two errors.
 package watermill

@@ -33,6 +33,8 @@ type PublisherConfig struct {
 type Publisher struct {
 	publisher message.Publisher
 	config    PublisherConfig
+	// frameSize is what all of a message's metadata must fit in, or zero.
+	frameSize int
 
 	mu sync.Mutex
 	// calls bounds each topic's running calls, including those given up on.
@@ -52,7 +54,7 @@ func NewPublisher(publisher message.Publisher, config PublisherConfig) (*Publish
 		return nil, fmt.Errorf("watermill: %w", err)
 	}
 	config.Concurrency = cmp.Or(config.Concurrency, 32)
-	return &Publisher{publisher: publisher, config: config, calls: map[string]*semaphore.Weighted{}}, nil
+	return &Publisher{publisher: publisher, config: config, frameSize: frameSizeOf(publisher), calls: map[string]*semaphore.Weighted{}}, nil
 }
 
 // Publish implements [bus.Publisher]. A broker message ID is the Watermill
@@ -63,8 +65,8 @@ func (p *Publisher) Publish(ctx context.Context, messages []bus.Message) []bus.R
 
 func (p *Publisher) publish(ctx context.Context, m bus.Message) bus.Result {
 	msg, err := toWatermill(m)
-	if limit := p.config.MaxMessageBytes; err == nil && limit > 0 && size(msg) > limit {
-		err = fmt.Errorf("%d bytes is over PublisherConfig.MaxMessageBytes, %d", size(msg), limit)
+	if err == nil {
+		err = p.checkSize(msg)
 	}
 	if err != nil {
 		return bus.Result{Err: fmt.Errorf("watermill: %w: %w", bus.ErrRejected, err)}
@@ -80,6 +82,19 @@ func (p *Publisher) publish(ctx context.Context, m bus.Message) bus.Result {
 	default:
 		return bus.Result{Err: fmt.Errorf("watermill: publish to %q: %w", m.Topic, err)}
 	}
+}
+
+func (p *Publisher) checkSize(msg *message.Message) error {
+	size := size(msg)
+	if limit := p.config.MaxMessageBytes; limit > 0 && size > limit {
+		return fmt.Errorf("%d bytes is over PublisherConfig.MaxMessageBytes, %d", size, limit)
+	}
+	// RabbitMQ would close the connection, so every try would look like an outage.
+	const perHeader, perFrame = 6, 512
+	if framed := size - len(msg.Payload) + perHeader*len(msg.Metadata) + perFrame; p.frameSize > 0 && framed > p.frameSize {
+		return fmt.Errorf("the headers take %d bytes, and the broker's frame_max is %d: move metadata into the data", framed, p.frameSize)
+	}
+	return nil
 }
 
 // send returns when ctx ends, though most Pub/Subs ignore a message's context.

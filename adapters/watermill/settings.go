@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"strconv"
 	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -57,6 +58,17 @@ func checkPublisher(publisher message.Publisher, config PublisherConfig) error {
 		}
 	}
 	return refusal(pubSub, cures)
+}
+
+// frameSizeOf returns the frame size that a watermill-amqp publisher agreed on
+// with its broker, and zero for any other.
+func frameSizeOf(publisher message.Publisher) int {
+	pubSub := reflect.ValueOf(publisher)
+	if !isFrom(pubSub, amqpPackage) {
+		return 0
+	}
+	size, _ := strconv.Atoi(field(pubSub, "amqpConnection.Config.FrameSize"))
+	return size
 }
 
 func checkSubscriber(subscriber message.Subscriber) error {

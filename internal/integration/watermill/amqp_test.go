@@ -4,6 +4,7 @@ import (
 	"path"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"testing"
 
 	wm "github.com/ThreeDotsLabs/watermill"
@@ -43,6 +44,15 @@ func TestRabbitMQ(t *testing.T) {
 		require.NotErrorIs(t, err, bus.ErrBrokerDown)
 		require.NotErrorIs(t, err, bus.ErrRejected)
 		require.NoError(t, publisher.Publish(t.Context(), []bus.Message{{Topic: "allowed"}})[0].Err)
+	})
+
+	t.Run("HeadersLargerThanAFrameAreRejectedUnsent", func(t *testing.T) {
+		withMetadata := func(size int) []bus.Message {
+			return []bus.Message{{Topic: "framed", Headers: map[string]string{"ce_metadata": strings.Repeat("x", size)}}}
+		}
+		publisher := declaringPublisher(t, url)
+		require.ErrorIs(t, publisher.Publish(t.Context(), withMetadata(128<<10))[0].Err, bus.ErrRejected)
+		require.NoError(t, publisher.Publish(t.Context(), withMetadata(126<<10))[0].Err)
 	})
 
 	bustest.Run(t, func(t *testing.T) bustest.Broker {

@@ -25,7 +25,8 @@
 //     starts at the newest offset.
 //   - watermill-amqp: no confirms; transactions; transient messages, exchanges
 //     or queues; no requeue; the default marshaler on a quorum queue;
-//     [PublisherConfig.QueuesAreBound] left unset.
+//     [PublisherConfig.QueuesAreBound] left unset; a channel pool, which a
+//     lost connection can empty for good.
 //
 // It cannot see through a decorator, or into a Pub/Sub that is not listed.
 //

@@ -71,5 +71,5 @@ func ExampleHandler() {
 func ExampleNewPublisher_unsafe() {
 	_, err := watermill.NewPublisher(gochannel.NewGoChannel(gochannel.Config{}, nil), watermill.PublisherConfig{})
 	fmt.Println(err)
-	// Output: watermill: *gochannel.GoChannel: these settings can lose messages: set Persistent, or a message with no subscriber is dropped
+	// Output: watermill: *gochannel.GoChannel: these settings can lose or strand messages: set Persistent, or a message with no subscriber is dropped
 }

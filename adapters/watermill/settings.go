@@ -11,8 +11,8 @@ import (
 )
 
 // ErrUnsafe means that a Pub/Sub is set up so that it can lose a message and
-// report success. The error's text says which settings to change.
-var ErrUnsafe = errors.New("these settings can lose messages")
+// report success, or stop for good. The error's text says which settings to change.
+var ErrUnsafe = errors.New("these settings can lose or strand messages")
 
 // The Pub/Subs keep their settings private, and importing them would put their
 // clients in every user's build. So they are recognised, and read, by reflection.
@@ -52,6 +52,10 @@ func checkPublisher(publisher message.Publisher, config PublisherConfig) error {
 		// An exchange with no type is the default one, which is always durable.
 		if field(pubSub, "config.Exchange.Type") != "" && field(pubSub, "config.Exchange.Durable") == "false" {
 			cures = append(cures, "set Exchange.Durable")
+		}
+		// The pool drops each channel that it fails to reopen, and once empty it blocks every call.
+		if size := field(pubSub, "config.Publish.ChannelPoolSize"); size != "" && size != "0" {
+			cures = append(cures, "unset Publish.ChannelPoolSize, or one lost connection can stop publishing for good")
 		}
 		if !config.QueuesAreBound {
 			cures = append(cures, "bind every consumer's queue before publishing, then set PublisherConfig.QueuesAreBound")

@@ -25,14 +25,14 @@ func TestRabbitMQ(t *testing.T) {
 
 	t.Run("UnsafeSettings", func(t *testing.T) {
 		config := amqp.NewNonDurablePubSubConfig(url, amqp.GenerateQueueNameTopicName)
-		config.Publish.Transactional = true
+		config.Publish.Transactional, config.Publish.ChannelPoolSize = true, 1
 		config.Consume.NoRequeueOnNack = true
 		config.Queue.AutoDelete, config.Queue.Exclusive = true, true
 		config.Queue.Arguments = wiring.RabbitMQConfig(url, "").Queue.Arguments
 		publisher, err := amqp.NewPublisher(config, wm.NopLogger{})
 		require.NoError(t, err)
 		expectUnsafePublisher(t, publisher,
-			"ConfirmDelivery", "Transactional", "NotPersistentDeliveryMode", "Exchange.Durable", "QueuesAreBound")
+			"ConfirmDelivery", "Transactional", "NotPersistentDeliveryMode", "Exchange.Durable", "ChannelPoolSize", "QueuesAreBound")
 		expectUnsafeSubscriber(t, func(string) (message.Subscriber, error) { return amqp.NewSubscriber(config, wm.NopLogger{}) },
 			"NoRequeueOnNack", "Queue.Durable", "AutoDelete", "Exclusive", "quorum")
 	})

@@ -64,6 +64,9 @@ func (b *Bus) Subscribe(ctx context.Context, sub bus.Subscription, handle func(c
 		if ctx.Err() != nil {
 			return nil
 		}
+		if time.Since(began) > b.config.Timeout+b.config.SessionTimeout {
+			refusals = 0 // It outlasted any join, so it had been let in.
+		}
 		if refusals++; !refused(err) {
 			refusals = 0
 		}

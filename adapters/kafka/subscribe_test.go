@@ -276,6 +276,22 @@ func TestSubscribeReturnsWhatWaitingCannotMend(t *testing.T) {
 	}
 }
 
+func TestRefusalsFarApartDoNotAddUp(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, 1, kfake.GroupMinSessionTimeout(time.Second))
+	heartbeats := s.Fault(kfake.Fault{Keys: []kmsg.Key{kmsg.Heartbeat}, Observe: true, Count: -1})
+	journal := kafkatest.Record(t, s.connect(kafka.Config{Timeout: time.Second, SessionTimeout: time.Second}), "group", "orders")
+	ctx, cancel := context.WithTimeout(t.Context(), kafkatest.Patience)
+	defer cancel()
+	for range 3 {
+		require.NoError(t, heartbeats.Wait(ctx, heartbeats.Hits()+6)) // longer than a join can take
+		require.NoError(t, s.Fault(kfake.Fault{Keys: onFetch, Err: kerr.TopicAuthorizationFailed}).Wait(ctx, 1))
+	}
+	messages := kafkatest.Messages("orders", 0, 1, 1)
+	kafkatest.Accepted(t, s.connect(kafka.Config{}), messages)
+	journal.Expect(t, messages)
+}
+
 func TestShutdownDoesNotWaitForAFrozenBroker(t *testing.T) {
 	t.Parallel()
 	s := newServer(t, 1)

@@ -77,8 +77,12 @@ func Connect(url string, config Config) (*Bus, error) {
 	return b, nil
 }
 
-// Close closes the connection. Call it after the relay and the consumers have stopped.
-func (b *Bus) Close() { b.conn.Close() }
+// Close closes the connection. Call it after the relay and the consumers have
+// stopped. The error is always nil.
+func (b *Bus) Close() error {
+	b.conn.Close()
+	return nil
+}
 
 // disconnected says why there is no connection, or nil if there is one.
 func (b *Bus) disconnected() error {

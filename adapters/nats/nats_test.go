@@ -1,6 +1,8 @@
 package nats
 
 import (
+	"io"
+	"net"
 	"net/textproto"
 	"strings"
 	"testing"
@@ -119,4 +121,16 @@ func TestWindowNeverPassesALostMessage(t *testing.T) {
 		handle(int(delivered))
 		assert.Equal(t, delivered, acknowledged, "the window must open once everything is back")
 	})
+}
+
+func TestCloseIsAnIOCloserAndMayBeRepeated(t *testing.T) {
+	silentServer, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer silentServer.Close()
+	b, err := Connect("nats://"+silentServer.Addr().String(), Config{Options: []nats.Option{nats.Timeout(50 * time.Millisecond)}})
+	require.NoError(t, err)
+	var closer io.Closer = b
+	require.NoError(t, closer.Close())
+	require.NoError(t, closer.Close())
+	assert.ErrorIs(t, b.disconnected(), nats.ErrConnectionClosed)
 }

@@ -57,7 +57,7 @@ func connect(t *testing.T, url string) *nats.Bus {
 	t.Helper()
 	broker, err := nats.Connect(url, nats.Config{AckWait: ackWait})
 	require.NoError(t, err)
-	t.Cleanup(broker.Close)
+	t.Cleanup(func() { require.NoError(t, broker.Close()) })
 	return broker
 }
 

@@ -17,7 +17,7 @@ func NATS(t testing.TB, url string) Broker {
 	t.Helper()
 	broker, err := nats.Connect(url, nats.Config{})
 	require.NoError(t, err)
-	t.Cleanup(broker.Close)
+	t.Cleanup(func() { require.NoError(t, broker.Close()) })
 	return Broker{Publisher: broker, Subscriber: broker, CreateTopic: func(topic string, _ []string) error {
 		_, err := JetStream(t, url).CreateOrUpdateStream(t.Context(), jetstream.StreamConfig{
 			Name:     strings.ReplaceAll(topic, ".", "_"),

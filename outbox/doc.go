@@ -59,6 +59,8 @@
 //
 // # Testing
 //
-// [Relay.Drain] publishes what is there and returns, so a test with package
-// membus needs no goroutine and no sleep.
+// Package [github.com/parcelflow/waybill/waybilltest] asserts on what your code
+// appended, and carries it to consumers with no broker. [Relay.Drain] publishes
+// what is there and returns, so a test with package membus needs no goroutine
+// and no sleep.
 package outbox

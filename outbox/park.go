@@ -185,10 +185,11 @@ func (t *term) report(ctx context.Context, changes []*parked.Change) {
 		}
 		h, failure := &c.Row.Header, escaped.Text(c.Failure.Error())
 		if c.Row.State == deadletter.Quarantined {
-			t.config.Logger.ErrorContext(ctx, "outbox event was quarantined",
-				"letter", c.Row.ID, "event", h.EventID, "tenant", h.TenantID, "topic", h.Topic, "error", failure)
+			notice := c.Row.Notice()
+			t.config.Logger.WarnContext(ctx, "event quarantined", "cause", notice.Cause, "letter", notice.LetterID,
+				"stream", notice.Stream.String(), "sequence", notice.Sequence, "event", notice.EventID, "error", failure)
 			t.telemetry.quarantined(ctx)
-			t.notify(ctx, c.Row.Notice())
+			t.notify(ctx, notice)
 		} else if !logged[h.Topic] {
 			logged[h.Topic] = true
 			t.config.Logger.WarnContext(ctx, "outbox events could not be published", "topic", h.Topic, "error", failure)

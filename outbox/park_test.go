@@ -30,7 +30,8 @@ func TestF18_RejectedEventHoldsOnlyItsStreamUntilWaived(t *testing.T) {
 	loose := note("a", "loose")
 	loose.Unsequenced = true
 	f.append(note("a", "a1"), big, note("a", "a3"), draft(noted, "tn-b", "a", "b1"), loose)
-	f.run(outbox.RelayConfig{OnQuarantine: func(_ context.Context, n deadletter.Notice) {
+	log := &logbook{}
+	f.run(outbox.RelayConfig{Logger: log.logger(), OnQuarantine: func(_ context.Context, n deadletter.Notice) {
 		notices <- n
 		panic("a hook's bug does not stop the relay")
 	}})
@@ -45,6 +46,8 @@ func TestF18_RejectedEventHoldsOnlyItsStreamUntilWaived(t *testing.T) {
 		LetterID: p.LetterID, Owner: deadletter.RelayOwner, Cause: deadletter.PublishRejected,
 		Stream: p.Event.Stream(), Sequence: 2, EventID: "big", EventType: "Blob",
 	}, notice)
+	assert.Equal(t, 1, log.count(`level=WARN msg="event quarantined"`))
+	assert.Equal(t, 1, log.count(fmt.Sprintf("cause=PUBLISH_REJECTED letter=%s stream=%s sequence=2 event=big error=", p.LetterID, notice.Stream)))
 
 	f.waive("big")
 	f.awaitPublished("a1 b1 loose big! a3 a4")
@@ -117,6 +120,9 @@ func TestWaiveWaitsForItsTurnAndSurvivesFailures(t *testing.T) {
 	f.waive("a1")
 	f.drain()
 	require.Empty(t, f.outcomes())
+	require.Equal(t, []string{"a1 retrying waive PUBLISH_FAILED"}, f.texts(`
+		SELECT concat_ws(' ', event_id, state, request, history -> -1 ->> 'cause') FROM waybill.parked
+		WHERE strpos(history -> -1 ->> 'error', $1::text) > 0`, errNoTopic.Error()), "the marker's failure is recorded")
 	f.heal()
 	f.drain()
 	assert.Equal(t, "a1! a2! a3", f.published())

@@ -235,11 +235,11 @@ func (s *settlement) add(b *batch) {
 		FROM (SELECT revision FROM waybill.parked WHERE id = ANY ($1::uuid[]) ORDER BY id FOR UPDATE) AS locked`,
 		keys(s.ids), s.revisions)
 	for _, c := range s.postponed {
-		// Not as a Change, which would count the request as answered.
-		b.add(`
-			UPDATE waybill.parked SET revision = revision + 1, state = 'retrying', cause = 'PUBLISH_FAILED',
-				deferrals = deferrals + 1, due_at = clock_timestamp() + $2::interval
-			WHERE id = $1::uuid`, parked.UUID(c.Row.ID), c.DueIn)
+		// A Change answers its row's request, and this one must stay open.
+		failure := *c
+		failure.Row.Request = ""
+		failure.Queue(&b.Batch, b.db.schema)
+		b.add(`UPDATE waybill.parked SET request = nullif($2::text, '') WHERE id = $1::uuid`, parked.UUID(c.Row.ID), string(c.Row.Request))
 	}
 	addChanges(b, s.changes)
 }

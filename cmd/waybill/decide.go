@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -108,6 +109,9 @@ func (d *decision) onOne(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
+	if note := awaitedMarker(e); note != "" {
+		d.log.line("%s", note) // why this decision is about to be refused
+	}
 	if d.dryRun && (!e.State.Open() || e.Request != "") {
 		return &deadletter.ConflictError{LetterID: e.ID, State: e.State, Request: e.Request}
 	}
@@ -119,7 +123,7 @@ func (d *decision) onOne(ctx context.Context, id string) error {
 		if err != nil {
 			return err
 		}
-		result, verdict := d.await(ctx, db, e.Owner, ticket)
+		result, verdict := d.await(ctx, db, e.Letter, ticket)
 		return cmp.Or(d.report(result, func() {
 			d.out.line("%s: %s. %s", result.LetterID, result.Outcome, result.Note)
 		}), verdict)
@@ -136,7 +140,7 @@ func (d *decision) request(ctx context.Context, registry *deadletter.Registry, i
 	return registry.Replay(ctx, d.decision(), id)
 }
 
-func (d *decision) await(ctx context.Context, db *database, owner string, ticket deadletter.Ticket) (outcome, error) {
+func (d *decision) await(ctx context.Context, db *database, letter deadletter.Letter, ticket deadletter.Ticket) (outcome, error) {
 	waiting, cancel := context.WithTimeout(ctx, d.wait)
 	defer cancel()
 	entry, err := db.registry.Await(waiting, d.actor, ticket)
@@ -144,7 +148,7 @@ func (d *decision) await(ctx context.Context, db *database, owner string, ticket
 	case err != nil && waiting.Err() == nil:
 		return outcome{Ticket: ticket, Outcome: deadletter.OutcomeRequested}, err
 	case err != nil:
-		return outcome{ticket, deadletter.OutcomeRequested, d.whyPending(ctx, db, owner)}, errPending
+		return outcome{ticket, deadletter.OutcomeRequested, d.whyUnanswered(ctx, db, letter)}, errPending
 	case entry.Outcome == audit.Unmarked:
 		return outcome{ticket, entry.Outcome, "Consumers will wait for its number: see waybill move --help."}, errAttention
 	case deadletter.State(entry.Outcome).Open():
@@ -161,10 +165,19 @@ func (a *app) whyParked(ctx context.Context, db *database, id string) string {
 		return next
 	}
 	why := e.Cause.Meaning()
-	if n := len(e.History); n > 0 && e.History[n-1].Cause == e.Cause && e.History[n-1].Error != "" {
-		why = e.History[n-1].Error + "."
+	if failure := latestError(e); failure != "" {
+		why = failure + "."
 	}
 	return fmt.Sprintf("%s: %s %s", e.Cause, why, next)
+}
+
+// whyUnanswered says what a letter's request is waiting for.
+func (a *app) whyUnanswered(ctx context.Context, db *database, letter deadletter.Letter) string {
+	why := a.whyPending(ctx, db, letter.Owner)
+	if e, err := db.registry.Evidence(ctx, a.actor, letter.ID); err == nil {
+		return strings.TrimSpace(why + " " + awaitedMarker(e))
+	}
+	return why
 }
 
 // whyPending says what a recorded decision is waiting for.
@@ -230,22 +243,22 @@ func (d *decision) awaitMany(ctx context.Context, db *database, filter deadlette
 		switch {
 		case err != nil:
 			return "", err
-		case pending == "" && decided > 0:
+		case pending == nil && decided > 0:
 			return fmt.Sprintf("Still parked after a decision: %d. See waybill status.", decided), errAttention
-		case pending == "":
+		case pending == nil:
 			return "All were carried out.", nil
 		case time.Now().After(deadline) || !retry.Sleep(ctx, 100*time.Millisecond):
-			return d.whyPending(ctx, db, pending), errPending
+			return d.whyUnanswered(ctx, db, *pending), errPending
 		}
 	}
 }
 
-// survey returns an owner that has yet to act, or else how many letters stayed open after a decision.
-func (d *decision) survey(ctx context.Context, db *database, filter deadletter.Filter) (pendingOwner string, decided int, err error) {
+// survey returns a letter whose owner has yet to act, or else how many letters stayed open after a decision.
+func (d *decision) survey(ctx context.Context, db *database, filter deadletter.Filter) (pending *deadletter.Letter, decided int, err error) {
 	for page := (deadletter.Page{Limit: 1000}); ; {
 		listing, err := db.registry.List(ctx, d.actor, filter, page)
 		if i := slices.IndexFunc(listing.Letters, func(l deadletter.Letter) bool { return l.Request != "" }); i >= 0 {
-			return listing.Letters[i].Owner, 0, nil
+			return &listing.Letters[i], 0, nil
 		}
 		for _, l := range listing.Letters {
 			if l.ReplayID != "" {
@@ -253,7 +266,7 @@ func (d *decision) survey(ctx context.Context, db *database, filter deadletter.F
 			}
 		}
 		if page.After = listing.Next; err != nil || page.After == "" {
-			return "", decided, err
+			return nil, decided, err
 		}
 	}
 }

@@ -119,6 +119,9 @@ func printEvidence(p printer, e deadletter.Evidence) {
 	facts.add("Letter", e.ID)
 	facts.add("Owner", e.Owner)
 	facts.add("State", stateOf(e.Letter))
+	if note := awaitedMarker(e); note != "" {
+		facts.add("Pending", note)
+	}
 	facts.add("Cause", string(e.Cause)+": "+e.Cause.Meaning())
 	facts.add("What to do", e.Advice)
 	facts.add("Stream", e.Stream)
@@ -134,13 +137,7 @@ func printEvidence(p printer, e deadletter.Evidence) {
 	facts.add("Due", e.DueAt)
 	facts.add("Closed", e.ClosedAt)
 	p.table(facts)
-	if len(e.History) > 0 {
-		p.heading("Failures")
-	}
-	for _, attempt := range e.History {
-		p.line("  %s %s", stamp(attempt.At), attempt.Cause)
-		p.block("  | ", attempt.Error)
-	}
+	printFailures(p, e.History)
 	if e.Message != nil {
 		p.heading("Message")
 		printContent(p, e.Message.Headers, e.Message.Body)
@@ -161,6 +158,49 @@ func printEvidence(p printer, e deadletter.Evidence) {
 		p.heading("Decisions")
 		p.table(auditTable(e.Trail))
 	}
+}
+
+// printFailures folds each run of identical failures into one.
+func printFailures(p printer, history []deadletter.Attempt) {
+	if len(history) > 0 {
+		p.heading("Failures")
+	}
+	for len(history) > 0 {
+		first, n := history[0], 1
+		for n < len(history) && history[n].Cause == first.Cause && history[n].Error == first.Error {
+			n++
+		}
+		var repeats string
+		if n > 1 {
+			repeats = fmt.Sprintf(", recorded %d times, last at %s", n, stamp(history[n-1].At))
+		}
+		p.line("  %s %s%s", stamp(first.At), first.Cause, repeats)
+		p.block("  | ", first.Error)
+		history = history[n:]
+	}
+}
+
+// latestError is the error behind a letter's present cause, if it has one.
+func latestError(e deadletter.Evidence) string {
+	if n := len(e.History); n > 0 && e.History[n-1].Cause == e.Cause {
+		return e.History[n-1].Error
+	}
+	return ""
+}
+
+// awaitedMarker explains a waive that the relay has yet to finish, and is empty for any other letter.
+func awaitedMarker(e deadletter.Evidence) string {
+	if e.Owner != deadletter.RelayOwner || e.Request != deadletter.ActionWaive {
+		return ""
+	}
+	note := fmt.Sprintf("The waive waits for the relay to publish its marker to topic %q", e.Stream.Topic)
+	if e.AheadCount > 0 {
+		note += ", after the " + count(e.AheadCount, "letter") + " ahead of it"
+	}
+	if failure := latestError(e); failure != "" {
+		note += ". The relay's latest error: " + failure
+	}
+	return note + "."
 }
 
 func printContent(p printer, headers map[string]string, body []byte) {

@@ -102,7 +102,7 @@ func (a *app) root() *cobra.Command {
 		Short: "See and fix Waybill's outboxes, inboxes and dead letters",
 		Long: `See and fix Waybill's outboxes, inboxes and dead letters. Start with "waybill status".
 
-Exit codes: 0 all is well, 1 the command failed, 2 wrong usage,
+Exit codes: 0 success, 1 the command failed, 2 wrong usage,
 3 something needs attention, 4 recorded but not yet carried out.`,
 		SilenceErrors: true, SilenceUsage: true,
 		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {

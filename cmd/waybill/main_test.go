@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,10 +11,12 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/internal/lettertest"
@@ -205,6 +208,80 @@ func TestWaiveThatLeavesAGapNeedsAttention(t *testing.T) {
 	s.RunRelay()
 	id := s.LetterID(s.Append("tn-a", "ord-1", lettertest.Order{}))
 	assert.Contains(t, waybill(3, "dl waive -y -r x --wait 1m "+id), "Consumers will wait")
+}
+
+func TestReconcileNamesTopicsWithNoConsumer(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.RunConsumer()
+	s.AwaitCount(1, "replicas")
+	for _, aggregate := range []string{"ord-1", "ord-2", "ord-3"} {
+		s.Append("tn-a", aggregate, lettertest.Order{})
+	}
+	assert.Regexp(t, `3 in flight.* 0 with no consumer.\n$`, waybill(0, "reconcile --grace 1h"))
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.streams SET topic = 'odrers' WHERE aggregate_id <> 'ord-1'`)
+	assert.Regexp(t, `1 in flight.* 2 with no consumer.\nNo consumer handles: odrers\. `, waybill(0, "reconcile --grace 1h"))
+	var r reconciliation
+	require.NoError(t, json.Unmarshal([]byte(waybill(0, "reconcile --grace 1h --json")), &r))
+	assert.Equal(t, reconciliation{InFlight: 1, NoConsumer: 2, UnhandledTopics: []string{"odrers"}, Differences: []difference{}}, r)
+}
+
+func TestMissingTopicIsExplainedUntilItsWaiveEnds(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	failWith := func(text string) {
+		s.Bus.SetFaults(membus.Faults{PublishError: func(bus.Message) error { return errors.New(text) }})
+	}
+	failWith("no such topic")
+	s.RunRelay()
+	id := s.LetterID(s.Append("tn-a", "ord-1", lettertest.Order{}))
+	report := waybill(0, "status")
+	assert.Contains(t, report, ": still retrying (0 dead letters, 1 retrying")
+	assert.Contains(t, report, deadletter.PublishFailed.Advice())
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.parked SET parked_at = now() - interval '1 hour'`)
+	assert.Equal(t, 1, strings.Count(waybill(3, "status"), deadletter.PublishFailed.Advice()))
+
+	const waits = `The waive waits for the relay to publish its marker to topic "orders". The relay's latest error: `
+	assert.Contains(t, waybill(4, "dl waive -y -r x --wait 50ms "+id), waits+"no such topic")
+	failWith("no access")
+	s.AwaitCount(1, "parked WHERE request = 'waive' AND history -> -1 ->> 'error' LIKE '%no access%'")
+	assert.Contains(t, waybill(0, "dl show "+id), waits+"no access")
+	assert.Contains(t, waybill(1, "dl waive -y -r x "+id), waits+"no access")
+	s.LetterID(s.Append("tn-a", "ord-1", lettertest.Order{}))
+	assert.Contains(t, waybill(4, "dl waive --all --state waiting -y -r x --wait 0"), `marker to topic "orders"`)
+
+	s.Bus.SetFaults(membus.Faults{})
+	s.AwaitCount(2, "parked WHERE state = 'waived'")
+	assert.NotContains(t, waybill(0, "dl show "+id), "The waive waits")
+	assert.Contains(t, waybill(0, "status"), "all is well")
+}
+
+func TestFailuresAreFoldedAndIndented(t *testing.T) {
+	var history []deadletter.Attempt
+	for i, text := range []string{"down", "down", "down", "panic\n\tmain.go:1\tx\x1b[2J", "down"} {
+		history = append(history, deadletter.Attempt{At: time.Unix(int64(i), 0), Cause: deadletter.HandlerFailed, Error: text})
+	}
+	var out strings.Builder
+	printFailures(printer{&out}, history)
+	assert.Equal(t, `
+Failures
+  1970-01-01T00:00:00Z HANDLER_FAILED, recorded 3 times, last at 1970-01-01T00:00:02Z
+  | down
+  1970-01-01T00:00:03Z HANDLER_FAILED
+  | panic
+  |     main.go:1\tx\x1b[2J
+  1970-01-01T00:00:04Z HANDLER_FAILED
+  | down
+`, out.String())
+}
+
+func TestRejectedTopicNameIsNotBlamedOnALimit(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.Bus.SetFaults(membus.Faults{PublishError: func(bus.Message) error { return fmt.Errorf("%w: bad name", bus.ErrRejected) }})
+	s.RunRelay()
+	id := s.LetterID(s.Append("tn-a", "ord-1", lettertest.Order{}))
+	assert.Regexp(t, `What to do +Read the error\. If the event is too large.*illegal topic name`, waybill(0, "dl show "+id))
 }
 
 func TestTenantBehindAnothersBacklogIsNotCalledWell(t *testing.T) {

@@ -30,10 +30,12 @@ func (p printer) heading(format string, args ...any) {
 	p.line(format, args...)
 }
 
-// block prints text of several lines, each behind a margin.
+// block prints text of several lines, each behind a margin. Tabs that indent
+// become spaces. Any other is spelt out, since it may be what broke a payload.
 func (p printer) block(margin, text string) {
 	for line := range strings.Lines(text) {
-		p.line("%s%s", margin, strings.TrimRight(line, "\r\n"))
+		rest := strings.TrimLeft(line, "\t")
+		p.line("%s%s%s", margin, strings.Repeat("    ", len(line)-len(rest)), strings.TrimRight(rest, "\r\n"))
 	}
 }
 

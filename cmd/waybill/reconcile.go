@@ -32,6 +32,10 @@ type reconciliation struct {
 	Pruned int64 `json:"pruned"`
 	Behind int64 `json:"behind"`
 	Ahead  int64 `json:"ahead"`
+	// NoConsumer counts streams, not pairs: those of the UnhandledTopics, which
+	// no consumer in a given database handles.
+	NoConsumer      int64    `json:"noConsumer"`
+	UnhandledTopics []string `json:"unhandledTopics,omitempty"`
 	// OtherSources were consumed, and no given outbox has a stream of theirs.
 	OtherSources []string     `json:"otherSources,omitempty"`
 	Differences  []difference `json:"differences"`
@@ -61,15 +65,18 @@ type reconciler struct {
 	consumers []consumer
 	// sources is true for those of the given outboxes, and false for others that were consumed.
 	sources map[string]bool
-	tell    func(string, ...any)
+	// topics is true for those of any consumer, whatever --consumer says, and false for others that were produced.
+	topics map[string]bool
+	tell   func(string, ...any)
 }
 
 func (a *app) reconcileCommand() *cobra.Command {
-	r := &reconciler{app: a, sources: map[string]bool{}, reconciliation: reconciliation{Differences: []difference{}}}
+	r := &reconciler{app: a, sources: map[string]bool{}, topics: map[string]bool{}, reconciliation: reconciliation{Differences: []difference{}}}
 	cmd := command("reconcile", `Compare what was produced with what was applied, stream by stream
 
 Give the producers' and the consumers' databases, each with --database.
-It exits with 3 if a consumer is behind its producer, or ahead of it.`, cobra.NoArgs, r.run)
+It exits with 3 if a consumer is behind its producer, or ahead of it.
+Topics that no given consumer handles are named, and do not change the exit code.`, cobra.NoArgs, r.run)
 	tenantFlag(cmd, &r.tenant)
 	cmd.Flags().StringVar(&r.only, "consumer", "", "only this consumer")
 	cmd.Flags().IntVarP(&r.limit, "limit", "n", 50, "how many differences to show; all are counted")
@@ -93,9 +100,12 @@ func (r *reconciler) run(ctx context.Context, _ []string) error {
 			return err
 		}
 	}
-	maps.DeleteFunc(r.sources, func(_ string, given bool) bool { return given })
-	r.OtherSources = slices.Sorted(maps.Keys(r.sources))
+	r.OtherSources, r.UnhandledTopics = falseKeys(r.sources), falseKeys(r.topics)
 	return cmp.Or(r.report(r.reconciliation, r.print), attentionIf(r.Behind+r.Ahead > 0 || r.compared() == 0 && len(r.OtherSources) > 0))
+}
+
+func falseKeys(set map[string]bool) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(set)), func(key string) bool { return set[key] })
 }
 
 func (r *reconciler) compared() int64 { return r.Level + r.InFlight + r.Pruned + r.Behind + r.Ahead }
@@ -118,6 +128,9 @@ func (r *reconciler) findParties(ctx context.Context) (inboxes []*database, err 
 		}
 		inboxes = append(inboxes, db)
 		for _, s := range statuses {
+			for _, topic := range s.Topics {
+				r.topics[topic] = true
+			}
 			if r.covers(s.Consumer) {
 				r.consumers = append(r.consumers, consumer{db, s})
 			}
@@ -155,6 +168,10 @@ func (r *reconciler) findBehind(ctx context.Context, producer *database, produce
 	counts := map[envelope.Stream]outbox.StreamCount{}
 	for _, p := range produced {
 		r.sources[p.Stream.Source], counts[p.Stream] = true, p
+		if !r.topics[p.Stream.Topic] {
+			r.topics[p.Stream.Topic] = false
+			r.NoConsumer++
+		}
 	}
 	for _, c := range r.consumers {
 		var streams []envelope.Stream
@@ -293,12 +310,16 @@ func (r *reconciler) print() {
 		r.out.table(t)
 		r.out.line("")
 	}
-	r.out.line("%d level, %d behind, %d ahead, %d in flight, %d closed and pruned.", r.Level, r.Behind, r.Ahead, r.InFlight, r.Pruned)
+	r.out.line("%d level, %d behind, %d ahead, %d in flight, %d closed and pruned, %d with no consumer.",
+		r.Level, r.Behind, r.Ahead, r.InFlight, r.Pruned, r.NoConsumer)
 	if r.Behind > 0 {
 		r.out.line("Behind: see waybill status. If nothing is parked or pending, the broker lost events: use waybill republish.")
 	}
 	if r.Ahead > 0 {
 		r.out.line("Ahead: the producer was restored to an earlier point, or one of its shards was not given. See waybill move --help.")
+	}
+	if r.NoConsumer > 0 {
+		r.out.line("No consumer handles: %s. Check the spelling, or add the consumer's database with --database.", strings.Join(r.UnhandledTopics, ", "))
 	}
 	if len(r.OtherSources) > 0 {
 		r.out.line("Not compared, since no given outbox has their streams: %s.", strings.Join(r.OtherSources, ", "))

@@ -25,8 +25,10 @@ const (
 type status struct {
 	Database string `json:"database"`
 	// Error says why the rest is missing.
-	Error     string             `json:"error,omitzero"`
-	Problems  []problem          `json:"problems"`
+	Error    string    `json:"error,omitzero"`
+	Problems []problem `json:"problems"`
+	// Retries are causes that are too young to be problems.
+	Retries   []problem          `json:"retries,omitzero"`
 	Outbox    *outbox.Status     `json:"outbox,omitzero"`
 	Consumers []inbox.Status     `json:"consumers,omitzero"`
 	Letters   deadletter.Summary `json:"letters,omitzero"`
@@ -81,7 +83,8 @@ func (a *app) status(ctx context.Context, db *database, tenant string) (s status
 		s.Consumers, err = db.inbox.Status(ctx, a.actor, tenant)
 		s.Consumers = append([]inbox.Status{}, s.Consumers...)
 	}
-	s.Problems = slices.Concat(relayProblems(s.Outbox), consumerProblems(s.Consumers), s.letterProblems())
+	lasting, retries := s.letterProblems()
+	s.Problems, s.Retries = slices.Concat(relayProblems(s.Outbox), consumerProblems(s.Consumers), lasting), retries
 	s.Problems = append([]problem{}, s.Problems...)
 	return s, err
 }
@@ -128,16 +131,23 @@ func consumerProblems(consumers []inbox.Status) (problems []problem) {
 	return problems
 }
 
-// letterProblems has one entry for each cause that will not pass soon by itself.
-func (s status) letterProblems() (problems []problem) {
+// letterProblems has one entry for each cause that will not pass soon by
+// itself, and one for each other cause that is being retried.
+func (s status) letterProblems() (lasting, retries []problem) {
 	seen := map[deadletter.Cause]bool{deadletter.Behind: true, deadletter.Paused: true}
-	for _, g := range s.Letters.Groups {
-		if !seen[g.Cause] && (g.State == deadletter.Quarantined || s.Letters.At.Sub(g.Oldest) > tooLong) {
-			seen[g.Cause] = true
-			problems = append(problems, problem{string(g.Cause) + ": " + g.Cause.Meaning(), g.Cause.Advice()})
+	pick := func(wanted func(deadletter.Group) bool) (problems []problem) {
+		for _, g := range s.Letters.Groups {
+			if !seen[g.Cause] && wanted(g) {
+				seen[g.Cause] = true
+				problems = append(problems, problem{string(g.Cause) + ": " + g.Cause.Meaning(), g.Cause.Advice()})
+			}
 		}
+		return problems
 	}
-	return problems
+	lasting = pick(func(g deadletter.Group) bool {
+		return g.State == deadletter.Quarantined || s.Letters.At.Sub(g.Oldest) > tooLong
+	})
+	return lasting, pick(func(g deadletter.Group) bool { return g.State == deadletter.Retrying })
 }
 
 // print cannot repeat the flags that named the database, since they may hold a password.
@@ -147,11 +157,12 @@ func (s status) print(p printer, namedByFlags bool) {
 		p.block("  ", s.Error)
 		return
 	}
-	verdict := "all is well"
+	l, verdict := s.Letters, "all is well"
 	if len(s.Problems) > 0 {
 		verdict = "needs attention"
+	} else if l.Retrying > 0 {
+		verdict = "still retrying"
 	}
-	l := s.Letters
 	p.line("%s: %s (%s, %d retrying, %d waiting)", s.Database, verdict, count(l.Quarantined, "dead letter"), l.Retrying, l.Waiting)
 	p.table(s.owners())
 	if len(l.Groups) > 0 {
@@ -165,10 +176,10 @@ func (s status) print(p printer, namedByFlags bool) {
 			p.line("and %d more: narrow it with --tenant, or see all with --json", more)
 		}
 	}
-	if len(s.Problems) > 0 {
-		p.line("")
-	}
-	for _, problem := range s.Problems {
+	for i, problem := range slices.Concat(s.Problems, s.Retries) {
+		if i == 0 {
+			p.line("")
+		}
 		p.line("%s", problem.What)
 		p.line("  %s", problem.Advice)
 	}

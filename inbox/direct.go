@@ -18,6 +18,13 @@ import (
 // each consumer as its subscriber. It stores each message in the database of
 // every consumer of its topic, where [Consumer.Run] picks it up, so a slow or
 // failing handler holds up neither the relay nor another consumer.
+//
+// It keeps no history, and delivers only to the consumers in the active relay's
+// build. So a new or renamed consumer, or a consumer's new topic, is sure to get
+// only what is published after the rollout has finished. For the rest, run
+// "waybill republish" then.
+//
+// A consumer's replicas share the work by row locks, and do not add speed.
 type Direct struct {
 	consumers []*Consumer
 }

@@ -78,7 +78,7 @@ func TestF57_BytesSurviveParkingAndReplay(t *testing.T) {
 	failure = nil
 	w.replay("tn-a/o#2")
 	w.drain(c)
-	assert.Equal(t, []byte(data), got.Data)
+	assert.Equal(t, data, string(got.Data)) //nolint:testifylint // the bytes must be the same, not only the JSON
 	digest := envelope.Event(got).Digest()
 	assert.Equal(t, 1, w.count(`$.receipts JOIN $.parked USING (digest) WHERE digest = $1::bytea`, digest[:]))
 }

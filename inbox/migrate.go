@@ -12,7 +12,7 @@ import (
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
-// DefaultSchema, "waybill", holds the tables unless a config names another schema.
+// DefaultSchema is "waybill". It holds the tables unless a config names another schema.
 const DefaultSchema = schema.Default
 
 //go:embed migrations/*.sql

@@ -17,7 +17,7 @@ import (
 
 const (
 	// groupTime is when a group starts no more handlers.
-	groupTime = 50 * time.Millisecond
+	groupTime = 100 * time.Millisecond
 	// groupPatience is how long one handler may keep a whole group waiting.
 	groupPatience = time.Second
 	// lastCall is how long a handler gets to return after its context has ended.

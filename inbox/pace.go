@@ -58,7 +58,7 @@ func (p *pace) succeeded(m mode, events int, handlers, whole time.Duration) {
 		if events >= p.size {
 			p.size += p.size/4 + 1
 		}
-		fitsInTime := int64(events) * int64(groupTime) / int64(handlers+1)
+		fitsInTime := int64(events) * int64(groupTime*3/4) / int64(handlers+1)
 		p.size = int(max(1, min(int64(p.size), int64(p.maxSize), fitsInTime)))
 	}
 	switch {

@@ -12,8 +12,9 @@ import (
 )
 
 // groupLockWait is how long a group waits for any lock. Groups take many locks
-// in no agreed order, so one that meets another gives up at once.
-const groupLockWait = "5ms"
+// in no agreed order, so one that meets another soon gives up. Much less, and a
+// busy server's wait to extend a table would count as a conflict.
+const groupLockWait = "20ms"
 
 // group is the events of one transaction. It goes through queueLock, plan,
 // runHandlers and queueCommit. A group of one event is a lone run.

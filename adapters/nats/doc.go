@@ -36,8 +36,9 @@
 // member stops, and after [Config.AckWait] when it crashes. It then handles
 // nothing until the messages left unacknowledged have come back.
 //
-// The member that reads holds up to 2,048 messages of each topic in memory,
-// whatever their size: 1 GB when a backlog has events of 500 kB.
+// The member that reads holds up to twice [Config.MaxBatch] messages of each
+// topic in memory, whatever their size. By default that is 1 GB when a backlog
+// has events of 500 kB.
 //
 // # Permissions
 //

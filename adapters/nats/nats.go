@@ -30,16 +30,21 @@ type Config struct {
 	// AckWait is how long a crashed subscriber holds up its topics. It does not
 	// limit how long a handler runs. At least 3 s; zero means 10 s.
 	AckWait time.Duration
+	// MaxBatch is the most messages in one call to a handler. A subscriber holds
+	// two batches of each topic in memory, so lower it if messages are large.
+	// Give a group's members the same. Zero means 1,024.
+	MaxBatch int
 	// Logger hears of failures that are being retried. Nil means [slog.Default].
 	Logger *slog.Logger
 }
 
 // Bus is a connection to JetStream, as a [bus.Publisher] and a [bus.Subscriber].
 type Bus struct {
-	conn    *nats.Conn
-	js      jetstream.JetStream
-	ackWait time.Duration
-	log     *slog.Logger
+	conn     *nats.Conn
+	js       jetstream.JetStream
+	ackWait  time.Duration
+	maxBatch int
+	log      *slog.Logger
 	// vetted holds the topics whose streams are known to keep messages.
 	vetted sync.Map
 }
@@ -47,12 +52,18 @@ type Bus struct {
 // Connect connects to a URL, or to several separated by commas. If no server
 // answers, it succeeds and keeps trying, so a service can start in an outage.
 func Connect(url string, config Config) (*Bus, error) {
-	b := &Bus{ackWait: cmp.Or(config.AckWait, 10*time.Second), log: cmp.Or(config.Logger, slog.Default())}
+	b := &Bus{
+		ackWait: cmp.Or(config.AckWait, 10*time.Second), maxBatch: cmp.Or(config.MaxBatch, 1024),
+		log: cmp.Or(config.Logger, slog.Default()),
+	}
 	if url == "" {
 		return nil, errors.New("nats: Connect needs a server's URL")
 	}
 	if b.ackWait < minAckWait {
 		return nil, fmt.Errorf("nats: Config.AckWait must be zero or at least %v", minAckWait)
+	}
+	if b.maxBatch < 0 {
+		return nil, errors.New("nats: Config.MaxBatch must not be negative")
 	}
 	defaults := []nats.Option{
 		nats.PingInterval(requestTimeout), // The client's own default takes minutes to notice a frozen server.

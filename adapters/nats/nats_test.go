@@ -68,6 +68,8 @@ func TestWrongConfigNamesItsField(t *testing.T) {
 	require.ErrorContains(t, err, "URL")
 	_, err = Connect("never dialled", Config{AckWait: time.Second})
 	require.ErrorContains(t, err, "Config.AckWait")
+	_, err = Connect("never dialled", Config{MaxBatch: -1})
+	require.ErrorContains(t, err, "Config.MaxBatch")
 }
 
 // The model is a server that delivers, redelivers and loses messages in any order.

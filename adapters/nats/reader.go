@@ -38,7 +38,7 @@ func (r *reader) run(ctx context.Context, handle pump.Handler) error {
 			}
 		},
 		jetstream.PullPriorityGroup(priorityGroup),
-		jetstream.PullMaxMessagesWithBytesLimit(maxBatch, max(pullBytes, 2*int(r.conn.MaxPayload()))),
+		jetstream.PullMaxMessagesWithBytesLimit(r.maxBatch, max(pullBytes, 2*int(r.conn.MaxPayload()))),
 		jetstream.PullExpiry(r.ackWait/3), // Each pull renews the pin.
 		jetstream.ConsumeErrHandler(func(_ jetstream.ConsumeContext, err error) {
 			if !errors.Is(err, jetstream.ErrPinIDMismatch) && !errors.Is(err, jetstream.ErrConsumerLeadershipChanged) {
@@ -57,7 +57,7 @@ func (r *reader) run(ctx context.Context, handle pump.Handler) error {
 	keeper.Go(func() { r.keepAlive(finished) })
 
 	for pulling.Err() == nil {
-		batch, inDoubt := r.window.next(maxBatch)
+		batch, inDoubt := r.window.next(r.maxBatch)
 		switch {
 		case len(batch) > 0:
 			err = r.deliver(ctx, batch, handle)
@@ -125,7 +125,7 @@ func (r *reader) keepAlive(stop <-chan struct{}) {
 		case <-stop:
 			return
 		case <-ticker.C:
-			waiting, _ := r.window.next(2 * maxBatch)
+			waiting, _ := r.window.next(2 * r.maxBatch)
 			for _, d := range waiting {
 				_ = d.msg.InProgress() // A failure costs only a duplicate.
 			}

@@ -16,11 +16,8 @@ import (
 	"github.com/parcelflow/waybill/internal/pump"
 )
 
-const (
-	maxBatch = 1024
-	// priorityGroup is where the server pins the one member that reads.
-	priorityGroup = "waybill"
-)
+// priorityGroup is where the server pins the one member that reads.
+const priorityGroup = "waybill"
 
 // Subscribe implements [bus.Subscriber]. It fails on a refused login, a stream
 // that can lose messages, and a consumer that the server will not create.
@@ -68,7 +65,7 @@ func (b *Bus) newReader(ctx context.Context, group, topic string) (*reader, erro
 		AckPolicy:      jetstream.AckAllPolicy,
 		AckWait:        b.ackWait,
 		MaxDeliver:     -1,
-		MaxAckPending:  2 * maxBatch, // One batch arrives while another is handled.
+		MaxAckPending:  2 * b.maxBatch, // One batch arrives while another is handled.
 		PriorityPolicy: jetstream.PriorityPolicyPinned,
 		PriorityGroups: []string{priorityGroup},
 		PinnedTTL:      b.ackWait,

@@ -285,3 +285,24 @@ func TestLossyStreamsAreRefused(t *testing.T) {
 		})
 	}
 }
+
+func TestMaxBatchBoundsWhatASubscriberHolds(t *testing.T) {
+	t.Parallel()
+	url := servers.NATS(t)
+	stream := createStream(t, url, jetstream.StreamConfig{})
+	broker, err := nats.Connect(url, nats.Config{MaxBatch: 5})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, broker.Close()) })
+	publish(t, broker, 0, 200)
+
+	c := &counter{t: t}
+	stop := subscribe(t, broker, func(ctx context.Context, batch []bus.Message) error {
+		for consumer := range stream.ListConsumers(t.Context()).Info() {
+			assert.LessOrEqual(t, consumer.NumAckPending, 10)
+		}
+		return c.handle(ctx, batch)
+	})
+	c.await(200)
+	stop()
+	assert.LessOrEqual(t, c.biggestBatch, 5)
+}

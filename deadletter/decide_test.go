@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/google/uuid"
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -249,10 +248,7 @@ func TestRelayLetterIsReplayed(t *testing.T) {
 
 func TestF30_RegistryInEveryQueryMode(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []pgx.QueryExecMode{
-		pgx.QueryExecModeCacheStatement, pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeDescribeExec,
-		pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol,
-	} {
+	for _, mode := range pgtest.QueryModes(t) {
 		t.Run(mode.String(), func(t *testing.T) {
 			t.Parallel()
 			s, ctx := lettertest.New(t, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), t.Context()

@@ -126,7 +126,7 @@ func TestHandlersThatShareRowsSpendNoAttempts(t *testing.T) {
 func TestSlowHandlersRunAlone(t *testing.T) {
 	w := newWorld(t)
 	w.apply(w.consumer(inbox.Config{Workers: 2}, func(ctx context.Context, tx pgx.Tx, _ orderEvent) error {
-		_, err := tx.Exec(ctx, `SELECT pg_sleep(0.06)`)
+		_, err := tx.Exec(ctx, `SELECT pg_sleep(0.11)`)
 		return err
 	}), grid("tn-a", 3, 3)...)
 	w.requireOrder(9)
@@ -213,17 +213,11 @@ func TestSavepointsWorkAndAKeptTransactionIsClosed(t *testing.T) {
 }
 
 func TestF30_EveryKindOfHandlerInEveryQueryMode(t *testing.T) {
-	for _, mode := range []pgx.QueryExecMode{
-		pgx.QueryExecModeCacheStatement, pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeDescribeExec,
-		pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol,
-	} {
+	for _, mode := range pgtest.QueryModes(t) {
 		t.Run(mode.String(), func(t *testing.T) {
 			w := newWorld(t)
 			pool := pgtest.Pool(t, func(config *pgxpool.Config) {
-				// A pooler that needs a particular mode keeps it.
-				if config.ConnConfig.DefaultQueryExecMode == pgx.QueryExecModeCacheStatement {
-					config.ConnConfig.DefaultQueryExecMode = mode
-				}
+				config.ConnConfig.DefaultQueryExecMode = mode
 			})
 			var failed atomic.Bool
 			c := w.consumerOn(pool, inbox.Config{Retry: quickly}, failing("tn-a/o#1", func() error {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/pgtest"
 	"github.com/parcelflow/waybill/outbox"
 )
 
@@ -25,10 +26,7 @@ var blob = envelope.Define[[]byte]("orders", "Blob", 3).WithCodec(rawBytes{})
 
 func TestF30_EveryQueryModeGivesTheSameBytes(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []pgx.QueryExecMode{
-		pgx.QueryExecModeCacheStatement, pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeDescribeExec,
-		pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol,
-	} {
+	for _, mode := range pgtest.QueryModes(t) {
 		t.Run(mode.String(), func(t *testing.T) {
 			f, ctx := setUp(t, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), t.Context()
 			key := envelope.Key{Tenant: `t"n{a},\`, Aggregate: "NULL"}

@@ -269,7 +269,7 @@ func TestF46_MissingTopicIsProbedThenDrainsInOrder(t *testing.T) {
 	f.append(note("a", "a1"))
 	f.awaitPublished("a1")
 	pgtest.Eventually(t, func() bool { return f.count(`waybill.parked WHERE deferrals > 1`) > 0 })
-	assert.EqualValues(t, streams+1500, f.status().Parked)
+	pgtest.Eventually(t, func() bool { return f.status().Parked == streams+1500 })
 	assert.Less(t, f.count(`waybill.parked WHERE deferrals > 1`), streams/2, "a few rows probe for all")
 
 	f.heal()

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -39,6 +40,18 @@ func Connect(t testing.TB, dsn string, configure ...func(*pgxpool.Config)) *pgxp
 		await(t, closed, "the pool cannot close: a connection, a transaction or a result set is still held")
 	})
 	return pool
+}
+
+// QueryModes returns the pgx modes that can work with the shared server. A DSN that names a mode is a pooler's, behind
+// which no statement may be prepared in one round trip and run in another.
+func QueryModes(t testing.TB) []pgx.QueryExecMode {
+	t.Helper()
+	modes := []pgx.QueryExecMode{pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol}
+	if Pool(t).Config().ConnConfig.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		t.Log("behind a pooler, so the modes cache_statement and describe_exec are left out")
+		return modes
+	}
+	return append(modes, pgx.QueryExecModeCacheStatement, pgx.QueryExecModeDescribeExec)
 }
 
 // Schema returns the name of a schema that does not exist yet, and that needs no quoting. If it exists when the test

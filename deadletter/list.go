@@ -70,13 +70,19 @@ func (r *Registry) List(ctx context.Context, actor string, filter Filter, page P
 		}
 		args["after_at"], args["after_id"] = at, id
 	}
+	// The index by time has every other filter. Right after a burst of failures the
+	// statistics say that few rows match, and the planner would sort them all.
+	var hints []string
+	if args["tenant"] == "" && args["aggregate"] == "" && args["event_id"] == "" {
+		hints = append(hints, `SELECT set_config('enable_sort', 'off', true)`)
+	}
 	letters, err := query(ctx, r.store, scanLetter, `
 		SELECT `+letterColumns+`
 		FROM waybill.parked p
 		WHERE `+matchesFilter+`
 			AND (@after_id::uuid IS NULL OR (p.parked_at, p.id) < (@after_at::timestamptz, @after_id::uuid))
 		ORDER BY p.parked_at DESC, p.id DESC
-		LIMIT @limit::int4`, args)
+		LIMIT @limit::int4`, args, hints...)
 	letters, next := cut(letters, size, func(l Letter) string { return l.ParkedAt.Format(time.RFC3339Nano) + "_" + l.ID })
 	return Listing{Letters: letters, Next: next}, err
 }

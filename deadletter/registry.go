@@ -89,11 +89,15 @@ type store struct {
 }
 
 // query runs one statement in a transaction of its own. It is planned for its
-// values, which is what drops the conditions of an unused filter.
-func query[T any](ctx context.Context, s store, scan pgx.RowToFunc[T], sql string, args pgx.NamedArgs) ([]T, error) {
+// values, which is what drops the conditions of an unused filter. The
+// statements in before come first.
+func query[T any](ctx context.Context, s store, scan pgx.RowToFunc[T], sql string, args pgx.NamedArgs, before ...string) ([]T, error) {
 	var all []T
 	batch := &pgx.Batch{}
 	batch.Queue(`SELECT set_config('plan_cache_mode', 'force_custom_plan', true)`)
+	for _, statement := range before {
+		batch.Queue(statement)
+	}
 	batch.Queue(s.schema.SQL(sql), args).Query(pg.Into(&all, scan))
 	err := s.send(ctx, batch)
 	return all, err

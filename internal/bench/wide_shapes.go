@@ -36,9 +36,10 @@ func shapeCases(s sizing) []benchCase {
 		{name: "duplicates", about: "every event has been applied before", rounds: 1, matches: []match{
 			tenfold("", perEvent, s.of(20_000, 6_000), func(events int) *side { return redelivering(orders(events)) }),
 		}},
+		// Both sizes are several of the broker's batches, since the consumer sorts within one.
 		{name: "reversed", about: "events arrive last first, and wait until their gaps close", rounds: 1, matches: []match{
-			tenfold("short streams", perEvent, s.of(2_000, 500), func(events int) *side { return reversing(orders(events)) }),
-			tenfold("one stream", perEvent, s.of(1_000, 300), func(events int) *side { return reversing(oneStream(events)) }),
+			tenfold("short streams", perEvent, s.of(16_000, 500), func(events int) *side { return reversing(orders(events)) }),
+			tenfold("one stream", perEvent, s.of(12_000, 300), func(events int) *side { return reversing(oneStream(events)) }),
 		}},
 		{name: "sql-handlers", about: "handlers get a *sql.Tx", rounds: 1, matches: []match{
 			tenfold("", perEvent, s.of(10_000, 4_000), func(events int) *side { return consuming(waybillHandleSQL, orders(events), insertsRow) }),

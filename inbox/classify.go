@@ -49,9 +49,11 @@ type facts struct {
 	letterCause    deadletter.Cause
 	letterBlocks   bool
 
+	// Only a stream's first event in the group has these. hasLine means that rows are parked in its order.
 	firstParked int64
-	// hasLine means that rows are parked in the stream's order, and hasRival that another has this number.
-	hasLine, hasRival bool
+	hasLine     bool
+	// hasRival means that another parked row has this number.
+	hasRival bool
 	// otherRuns means that another event of the stream holds a lease. See queueOtherRuns.
 	otherRuns bool
 

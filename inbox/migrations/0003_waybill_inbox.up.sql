@@ -113,12 +113,14 @@ BEGIN
       FROM waybill.positions p, waybill.consumers c
       WHERE p.line = e.line AND e.sequence <= p.previous_sequence AND c.name = me) IS TRUE,
     coalesce(letter.revision, 0), coalesce(letter.state, ''), coalesce(letter.cause, ''), letter.blocks IS TRUE,
-    -- Once for each stream, without the group's own rows: the caller knows what becomes of them.
+    -- These two are read once for each stream, since dead rows pile up at the front of a line.
+    -- The first leaves out the group's own rows: the caller knows what becomes of them.
     coalesce(CASE WHEN e.line IS DISTINCT FROM lines[e.n - 1] THEN (
       SELECT p.turn FROM waybill.parked p
       WHERE p.line = e.line AND p.state <> 'waived' AND p.id NOT IN (SELECT unnest(letters))
       ORDER BY p.turn LIMIT 1) END, 0),
-    (SELECT true FROM waybill.parked p WHERE p.line = e.line ORDER BY p.turn LIMIT 1) IS TRUE,
+    e.line IS DISTINCT FROM lines[e.n - 1]
+      AND (SELECT true FROM waybill.parked p WHERE p.line = e.line ORDER BY p.turn LIMIT 1) IS TRUE,
     letter.revision IS NOT NULL AND (
       SELECT true FROM waybill.parked p
       WHERE p.line = e.line AND p.turn = e.sequence AND p.id <> e.letter

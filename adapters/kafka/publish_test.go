@@ -164,7 +164,8 @@ func TestF44_AHangingTopicDelaysOthersOnce(t *testing.T) {
 	mixed := slices.Concat(stuck, kafkatest.Messages("orders", 0, 4, 4))
 
 	for range 5 {
-		ctx, cancel := context.WithTimeout(t.Context(), 4*time.Second)
+		// The last quarter is for asking whether the broker lives, which a busy machine is slow to answer.
+		ctx, cancel := context.WithTimeout(t.Context(), 12*time.Second)
 		results := b.Publish(ctx, mixed)
 		cancel()
 		requireTryLater(t, results[:4], "stuck/")

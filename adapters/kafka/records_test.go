@@ -92,3 +92,26 @@ func TestUnpackingStopsAtItsLimit(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, offsets{orders0: 1}, got.next)
 }
+
+func FuzzRecordBatch(f *testing.F) {
+	m := bus.Message{Key: "k", Headers: map[string]string{"name": "value"}, Body: []byte("body")}
+	f.Add(storedBatch(f, 7, compress.None, m, m))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		if data = slices.Clone(data); len(data) >= headerSize {
+			// Get past the checksum to our own reader. The unpackers are kafka-go's.
+			binary.BigEndian.PutUint32(data[lengthAt:], uint32(len(data)-lengthEnd))
+			data[checksumEnd+1] &^= 7
+			resealed(data)
+		}
+		got, err := unpacked(0, data)
+		if err != nil {
+			return
+		}
+		size := 0
+		for _, m := range got.messages {
+			size += len(m.Key) + len(m.Body)
+			require.Equal(t, "orders", m.Topic)
+		}
+		require.LessOrEqual(t, size+len(got.messages), len(data), "more came out than went in")
+	})
+}

@@ -136,3 +136,13 @@ func TestCloseIsAnIOCloserAndMayBeRepeated(t *testing.T) {
 	require.NoError(t, closer.Close())
 	assert.ErrorIs(t, b.disconnected(), nats.ErrConnectionClosed)
 }
+
+func FuzzHeaders(f *testing.F) {
+	f.Add("a%20key", "Nats-Rollup=all&line=a%0Ab", "name", "value")
+	f.Fuzz(func(t *testing.T, key, escaped, name, value string) {
+		header := nats.Header{name: {value}}
+		header[keyHeader], header[escapedHeader] = []string{key}, []string{escaped}
+		first := fromNATS(received{raw: &nats.Msg{Subject: "orders", Header: header}}, "")
+		require.Equal(t, first, fromNATS(received{raw: toNATS(first)}, ""), "what was read must survive another trip")
+	})
+}

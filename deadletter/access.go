@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/letter"
 )
 
 // AllTenants is "*", the tenant of what concerns every tenant, or no known one.
@@ -18,15 +19,15 @@ var ErrDenied = audit.ErrDenied
 // packages outbox and inbox. The error that wraps it says why. Nothing was changed.
 var ErrInvalid = audit.ErrInvalid
 
-// Action is something that an operator needs authority for.
-type Action string
+// Action is something that an operator needs authority for. It is a string.
+type Action = letter.Action
 
 // The actions, as authorizers see them and the audit trail records them.
 const (
-	ActionRead      Action = audit.ActionRead // "read"
-	ActionReplay    Action = "replay"
-	ActionRepair    Action = "repair"
-	ActionWaive     Action = "waive"
+	ActionRead      Action = audit.ActionRead    // "read"
+	ActionReplay    Action = letter.ActionReplay // "replay"
+	ActionRepair    Action = letter.ActionRepair // "repair"
+	ActionWaive     Action = letter.ActionWaive  // "waive"
 	ActionErase     Action = "erase"
 	ActionPause     Action = "pause"
 	ActionResume    Action = "resume"

@@ -2,7 +2,6 @@ package deadletter
 
 import (
 	"context"
-	"maps"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -86,17 +85,16 @@ func (r *Registry) sweepOf(decision Decision, action Action, filter Filter, star
 	if err != nil {
 		return sweep{}, err
 	}
-	request, err := r.requestArgs(decision, action, nil)
+	request, err := r.request(decision, action, nil)
 	if err != nil {
 		return sweep{}, err
 	}
-	maps.Copy(args, request)
 	args["start"] = start
 	return sweep{
-		store:  r.store,
-		where:  matchesFilter + ` AND p.parked_at <= @start::timestamptz AND ` + decidable,
-		change: `,` + requestSQL + ` RETURNING letter_id::text`,
-		args:   args,
+		store: r.store,
+		where: matchesFilter + ` AND p.parked_at <= @start::timestamptz AND ` + decidable,
+		edit:  request,
+		args:  args,
 	}, nil
 }
 

@@ -5,15 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/internal/audit"
-	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
@@ -100,44 +98,21 @@ func (r *Registry) Repair(ctx context.Context, decision Decision, letterID strin
 const decidable = `p.state IN ('waiting', 'retrying', 'quarantined') AND p.request IS NULL
 	AND NOT (p.state = 'retrying' AND p.cause = 'RUNNING' AND p.due_at > clock_timestamp())`
 
-// requestSQL follows a CTE "locked" of IDs. It records a decision on each, and
-// returns those IDs with their replay IDs.
-const requestSQL = `
-	requested AS (
-		UPDATE waybill.parked p
-		SET request = @action::text, replay_id = gen_random_uuid(), due_at = clock_timestamp(), revision = revision + 1,
-			repaired = repaired OR @repair::bool,
-			repair_body = CASE WHEN @repair::bool THEN @repair_body::bytea ELSE repair_body END,
-			repair_version = CASE WHEN @repair::bool THEN nullif(@repair_version::int4, 0) ELSE repair_version END,
-			repair_headers = CASE WHEN @repair::bool THEN @repair_headers::text ELSE repair_headers END
-		WHERE p.id = ANY (ARRAY(SELECT id FROM locked))
-		RETURNING id, tenant_id, event_id, replay_id, digest
-	)
-	INSERT INTO waybill.audit (actor, action, tenant_id, subject, reason, outcome, letter_id, replay_id, digest)
-	SELECT @actor::text, @action::text, coalesce(nullif(tenant_id, ''), '*'), event_id, @reason::text, 'requested', id, replay_id, digest
-	FROM requested`
-
-// requestArgs checks a decision and returns the values for requestSQL.
-func (r *Registry) requestArgs(decision Decision, action Action, repair *Repair) (pgx.NamedArgs, error) {
-	args := pgx.NamedArgs{
-		"actor": escaped.Text(decision.Actor), "reason": escaped.Text(decision.Reason),
-		"action": string(action), "repair": repair != nil,
-	}
+// request checks a decision and returns the edit that records it.
+func (r *Registry) request(decision Decision, action Action, repair *Repair) (parked.Edit, error) {
 	if action == ActionWaive {
 		if err := audit.NeedReason(action, decision.Reason); err != nil {
-			return nil, err
+			return parked.Edit{}, err
 		}
 	}
+	var correction *parked.Repair
 	if repair != nil {
 		if err := repair.check(r.maxEventBytes); err != nil {
-			return nil, err
+			return parked.Edit{}, err
 		}
-		maps.Copy(args, pgx.NamedArgs{
-			"repair_body": repair.Body, "repair_version": repair.Version,
-			"repair_headers": escaped.Message(bus.Message{Headers: repair.Headers}),
-		})
+		correction = &parked.Repair{Headers: repair.Headers, Body: repair.Body, Version: repair.Version}
 	}
-	return args, nil
+	return parked.Request(decision.Actor, decision.Reason, action, correction), nil
 }
 
 func (r *Registry) decide(ctx context.Context, decision Decision, action Action, letterID string, repair *Repair) (Ticket, error) {
@@ -156,11 +131,10 @@ func (r *Registry) decide(ctx context.Context, decision Decision, action Action,
 	if !letter.exists {
 		return Ticket{}, ErrNotFound
 	}
-	args, err := r.requestArgs(decision, action, repair)
+	request, err := r.request(decision, action, repair)
 	if err != nil {
 		return Ticket{}, err
 	}
-	args["id"] = letter.id
 
 	type standing struct {
 		State     State
@@ -169,22 +143,19 @@ func (r *Registry) decide(ctx context.Context, decision Decision, action Action,
 		Empty     bool
 	}
 	var before []standing
-	var tickets []Ticket
+	var tickets []parked.Edited
 	batch := &pgx.Batch{}
 	batch.Queue(r.schema.SQL(`
 		SELECT p.state, coalesce(p.request, ''), `+decidable+`, p.message IS NULL
-		FROM waybill.parked p WHERE p.id = @id::uuid FOR UPDATE`), args).Query(pg.Into(&before, pgx.RowToStructByPos[standing]))
-	batch.Queue(r.schema.SQL(`
-		WITH locked AS (
-			SELECT id FROM waybill.parked p
-			WHERE p.id = @id::uuid AND `+decidable+` AND (p.message IS NOT NULL OR NOT @repair::bool)
-		),`+requestSQL+`
-		RETURNING letter_id::text, replay_id::text`), args).Query(pg.Into(&tickets, pgx.RowToStructByPos[Ticket]))
+		FROM waybill.parked p WHERE p.id = $1::uuid FOR UPDATE`), letter.id).Query(pg.Into(&before, pgx.RowToStructByPos[standing]))
+	request.Queue(batch, r.schema, parked.Targets{
+		IDs: []string{letter.id}, Where: decidable + ` AND (p.message IS NOT NULL OR NOT @repair::bool)`,
+	}, &tickets)
 	switch err := r.send(ctx, batch); {
 	case err != nil:
 		return Ticket{}, err
 	case len(tickets) > 0:
-		return tickets[0], nil
+		return Ticket(tickets[0]), nil
 	case len(before) == 0:
 		return Ticket{}, ErrNotFound
 	case before[0].Decidable && before[0].Empty:

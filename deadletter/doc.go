@@ -14,7 +14,7 @@
 // An event that a relay cannot publish, or a consumer cannot apply, is parked
 // as a [Letter] in that owner's database. It is [Waiting] behind another,
 // [Retrying] on a timer, or [Quarantined]: a dead letter. Only its own stream
-// is held up. Its [Cause] says why, and [Cause.Advice] what to do.
+// is held up. Its [Cause] says why, and has advice on what to do.
 // [Registry.Summary] counts letters, [Registry.List] finds them, and
 // [Registry.Evidence] has all that is known of one.
 //

@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/audit"
-	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
@@ -120,12 +120,7 @@ func (r *Registry) erasable(args pgx.NamedArgs) sweep {
 		store: r.store,
 		where: matchesFilter + ` AND least(p.parked_at, p.appended_at) <= @erased_at::timestamptz
 			AND (p.message IS NOT NULL OR p.trace_id <> '' OR jsonb_path_exists(p.history, '$[*].error'))`,
-		change: `
-			UPDATE waybill.parked p SET ` + escaped.StripContent + `, trace_id = '',
-				request = CASE WHEN closed_at IS NULL THEN 'waive' ELSE request END,
-				due_at = CASE WHEN closed_at IS NULL AND cause <> 'RUNNING' THEN clock_timestamp() ELSE due_at END
-			WHERE p.id = ANY (ARRAY(SELECT id FROM locked))
-			RETURNING p.id::text`,
+		edit: parked.EraseContent(),
 		args: args,
 	}
 }

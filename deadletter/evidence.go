@@ -15,7 +15,7 @@ import (
 // Evidence is all that is known of one letter.
 type Evidence struct {
 	Letter
-	// Advice is [Cause.Advice], while the letter is open.
+	// Advice is that of its [Cause], while the letter is open.
 	Advice string `json:"advice,omitzero"`
 	// Message is the message as it came. It is nil once erased or expired.
 	Message *Message `json:"message,omitzero"`

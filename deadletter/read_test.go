@@ -201,7 +201,7 @@ func TestObserve(t *testing.T) {
 func TestEveryCauseHasAdvice(t *testing.T) {
 	t.Parallel()
 	var declared []deadletter.Cause
-	ast.Inspect(must(parser.ParseFile(token.NewFileSet(), "state.go", nil, 0))(t), func(node ast.Node) bool {
+	ast.Inspect(must(parser.ParseFile(token.NewFileSet(), "../internal/letter/letter.go", nil, 0))(t), func(node ast.Node) bool {
 		if spec, ok := node.(*ast.ValueSpec); ok {
 			if name, ok := spec.Type.(*ast.Ident); ok && name.Name == "Cause" {
 				declared = append(declared, deadletter.Cause(strings.Trim(spec.Values[0].(*ast.BasicLit).Value, `"`)))

@@ -88,13 +88,19 @@ type store struct {
 	schema *schema.Schema
 }
 
-// query runs one statement in a transaction of its own. It is planned for its
-// values, which is what drops the conditions of an unused filter. The
-// statements in before come first.
-func query[T any](ctx context.Context, s store, scan pgx.RowToFunc[T], sql string, args pgx.NamedArgs, before ...string) ([]T, error) {
-	var all []T
+// plannedForValues starts a batch whose statements are planned for their values,
+// which is what drops the conditions of an unused filter.
+func plannedForValues() *pgx.Batch {
 	batch := &pgx.Batch{}
 	batch.Queue(`SELECT set_config('plan_cache_mode', 'force_custom_plan', true)`)
+	return batch
+}
+
+// query runs one statement in a transaction of its own, planned for its values.
+// The statements in before come first.
+func query[T any](ctx context.Context, s store, scan pgx.RowToFunc[T], sql string, args pgx.NamedArgs, before ...string) ([]T, error) {
+	var all []T
+	batch := plannedForValues()
 	for _, statement := range before {
 		batch.Queue(statement)
 	}

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/parcelflow/waybill/internal/parked"
 )
 
 const sweepBatchSize = 500
@@ -15,9 +17,8 @@ type sweep struct {
 	store
 	// where selects the rows of a table named p.
 	where string
-	// change follows a CTE "locked" of IDs, and returns the IDs that it changed, as text.
-	change string
-	args   pgx.NamedArgs
+	edit  parked.Edit
+	args  pgx.NamedArgs
 }
 
 func (s sweep) count(ctx context.Context) (int64, error) {
@@ -64,7 +65,7 @@ func (s sweep) run(ctx context.Context, changed func(int)) error {
 // changeAll never waits for one row while it holds another, so it cannot
 // deadlock with an owner. Rows that were locked get a transaction each.
 func (s sweep) changeAll(ctx context.Context, ids []string, changed func(int)) error {
-	done, err := s.changeLocked(ctx, ids, "FOR UPDATE SKIP LOCKED")
+	done, err := s.change(ctx, parked.Targets{IDs: ids, SkipLocked: true})
 	if err != nil {
 		return err
 	}
@@ -74,7 +75,7 @@ func (s sweep) changeAll(ctx context.Context, ids []string, changed func(int)) e
 		if _, found := slices.BinarySearch(done, id); found {
 			continue
 		}
-		one, err := s.changeLocked(ctx, []string{id}, "FOR UPDATE")
+		one, err := s.change(ctx, parked.Targets{IDs: []string{id}})
 		if err != nil {
 			return err
 		}
@@ -83,15 +84,17 @@ func (s sweep) changeAll(ctx context.Context, ids []string, changed func(int)) e
 	return nil
 }
 
-// The rows may have changed since they were listed, so where is checked again.
-// IS TRUE hides it from the planner, which must go by the IDs.
-func (s sweep) changeLocked(ctx context.Context, ids []string, lock string) ([]string, error) {
-	args := maps.Clone(s.args)
-	args["ids"] = ids
-	return query(ctx, s.store, pgx.RowTo[string], `
-		WITH locked AS (
-			SELECT p.id FROM waybill.parked p
-			WHERE p.id = ANY (@ids::uuid[]) AND (`+s.where+`) IS TRUE
-			`+lock+`
-		)`+s.change, args)
+// change returns the IDs of the rows that it changed. They may have changed
+// since they were listed, so where is checked again.
+func (s sweep) change(ctx context.Context, targets parked.Targets) ([]string, error) {
+	targets.Where, targets.Args = s.where, s.args
+	var edited []parked.Edited
+	batch := plannedForValues()
+	s.edit.Queue(batch, s.schema, targets, &edited)
+	err := s.send(ctx, batch)
+	ids := make([]string, len(edited))
+	for i, row := range edited {
+		ids[i] = row.LetterID
+	}
+	return ids, err
 }

@@ -147,7 +147,7 @@ func (l *ledger) save(ctx context.Context, p progress) error {
 	}
 	if err := b.commit(ctx); err != nil {
 		err = fmt.Errorf("write a checkpoint: %w", err)
-		if pg.Code(err) != codeRowChanged { // which is known to have rolled back
+		if pg.Code(err) != parked.CodeRowChanged { // which is known to have rolled back
 			l.broken = err
 		}
 		return err

@@ -57,8 +57,9 @@ func (db *database) dealtWith(ctx context.Context, last int64) (bool, error) {
 
 // drain does the work of each lane in turn.
 func (t *term) drain(ctx context.Context, last int64) error {
-	err := t.db.exec(ctx, `UPDATE waybill.parked SET due_at = now() WHERE `+relayRows+` AND due_at > now()`)
-	if err != nil {
+	b := t.db.begin()
+	b.parked().RetryNow()
+	if err := b.commit(ctx); err != nil {
 		return err
 	}
 	for more := true; more; {

@@ -49,7 +49,6 @@ const (
 	codeClosed         = "WB002"
 	codeWrongSequence  = "WB003"
 	codeSequenceBehind = "WB004"
-	codeRowChanged     = "WB012"
 )
 
 // serverError is what the errors of pgx and lib/pq have in common.

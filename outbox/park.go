@@ -11,7 +11,6 @@ import (
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
@@ -28,9 +27,6 @@ const (
 	maxRetryDelay   = 30 * time.Second
 )
 
-// relayRows selects the relay's open parked rows, in the words of their index.
-const relayRows = `owner = 'relay' AND closed_at IS NULL`
-
 // parkedForm is how a parked event is stored, whatever the relay's codec.
 var parkedForm envelope.CloudEvents
 
@@ -39,6 +35,11 @@ func (r *record) letterID() uuid.UUID {
 }
 
 func (r *record) line() uuid.UUID { return parked.Line(deadletter.RelayOwner, r.Stream()) }
+
+// parked returns the steps that b can take on the parked table.
+func (b *batch) parked() parked.RelaySteps {
+	return parked.RelaySteps{Batch: &b.Batch, Schema: b.db.schema}
+}
 
 // parkedTopics is all that the relay remembers of parked rows. Which streams
 // they hold is asked of the database, so memory does not grow with them.
@@ -97,21 +98,16 @@ func (t *term) holdBack(ctx context.Context, records []*record) error {
 	if len(byLine) == 0 {
 		return nil
 	}
-	// From the back of the line, where no dead rows are.
-	held, err := all(ctx, t.db, pgx.RowTo[[16]byte], `
-		SELECT wanted FROM unnest($1::uuid[]) AS wanted
-		CROSS JOIN LATERAL (SELECT FROM waybill.parked WHERE line = wanted ORDER BY turn DESC LIMIT 1) AS p`,
-		keys(slices.Collect(maps.Keys(byLine))))
+	var held []uuid.UUID
+	b := t.db.begin()
+	b.parked().HeldLines(slices.Collect(maps.Keys(byLine)), &held)
+	err := b.commit(ctx)
 	for _, line := range held {
 		for _, r := range byLine[line] {
 			r.result.Err = errBehind
 		}
 	}
 	return err
-}
-
-func keys(ids []uuid.UUID) []pgtype.UUID {
-	return mapped(ids, func(id uuid.UUID) pgtype.UUID { return parked.UUID(id) })
 }
 
 // park stores failed records in the checkpoint that takes them out of the pending set.
@@ -125,7 +121,7 @@ func (t *term) park(ctx context.Context, done progress, failed []*record) error 
 		}, r.result.Err)
 	}
 	done.also = func(b *batch) {
-		addChanges(b, changes)
+		b.parked().Save(changes)
 		t.topics.change(func() {
 			for _, r := range failed {
 				t.topics.open[r.Topic] = true
@@ -157,23 +153,6 @@ func afterFailure(row parked.Row, err error) *parked.Change {
 		c.DueIn = retry.Delay(c.Row.Deferrals, firstRetryDelay, maxRetryDelay)
 	}
 	return c
-}
-
-// addChanges saves rows, then makes due any waiting row that is now first in
-// its line. Parking and retrying both end so, one after the other, so no row
-// is left waiting behind one that has gone.
-func addChanges(b *batch, changes []*parked.Change) {
-	lines := map[uuid.UUID]bool{}
-	for _, c := range changes {
-		c.Queue(&b.Batch, b.db.schema)
-		lines[c.Row.Line()] = true
-	}
-	b.add(`
-		UPDATE waybill.parked SET due_at = now()
-		WHERE id = ANY (ARRAY(
-			SELECT head.id FROM unnest($1::uuid[]) AS touched
-			CROSS JOIN LATERAL (SELECT id, state, due_at FROM waybill.parked WHERE line = touched ORDER BY turn LIMIT 1) AS head
-			WHERE head.state = 'waiting' AND head.due_at IS NULL))`, keys(slices.Collect(maps.Keys(lines))))
 }
 
 // report tells the log and the hook about committed changes.
@@ -213,7 +192,10 @@ func (t *term) notify(ctx context.Context, notice deadletter.Notice) {
 
 // letters returns the parked rows with these IDs that exist.
 func (db *database) letters(ctx context.Context, ids []uuid.UUID) (map[uuid.UUID]*parked.Row, error) {
-	rows, err := all(ctx, db, parked.Scan, `SELECT `+parked.Columns+` FROM waybill.parked AS p WHERE id = ANY ($1::uuid[])`, keys(ids))
+	var rows []*parked.Row
+	b := db.begin()
+	b.parked().Load(ids, &rows)
+	err := b.commit(ctx)
 	byID := make(map[uuid.UUID]*parked.Row, len(rows))
 	for _, row := range rows {
 		byID[row.ID] = row

@@ -12,6 +12,7 @@ import (
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 )
 
@@ -112,7 +113,7 @@ func (db *database) evidence(ctx context.Context, records []*record) ([]Publicat
 	b := db.begin()
 	b.add(`
 		SELECT turn, id::text, state, cause FROM waybill.parked WHERE id = ANY ($1::uuid[])`,
-		keys(mapped(records, (*record).letterID))).Query(func(rows pgx.Rows) error {
+		parked.UUIDs(mapped(records, (*record).letterID))).Query(func(rows pgx.Rows) error {
 		var found Publication
 		var state deadletter.State
 		_, err := pgx.ForEachRow(rows, []any{&found.Position, &found.LetterID, &state, &found.Cause}, func() error {

@@ -106,35 +106,10 @@ func (t *term) retryTopic(stop, ctx context.Context, topic string) (stuck bool, 
 	return false, nil
 }
 
-// dueRows returns the due rows that are first in their line, each followed by
-// some that wait behind it, and how many rows were due. A due row further back
-// has a request, which it keeps until its turn.
+// dueRows returns the rows of a round, and how many were due.
 func (db *database) dueRows(ctx context.Context, topic string, limit int) (rows []*parked.Row, due int, err error) {
-	const dueSQL = `
-		WITH due AS MATERIALIZED (
-			SELECT id, line, turn, line IS NULL OR turn = (SELECT min(turn) FROM waybill.parked WHERE line = d.line) AS first
-			FROM waybill.parked AS d
-			WHERE ` + relayRows + ` AND topic = $1::text AND coalesce(due_at, 'infinity') <= now()
-			ORDER BY coalesce(due_at, 'infinity') LIMIT $2::int4
-		)`
 	b := db.begin()
-	b.add(dueSQL+`, early AS (
-			UPDATE waybill.parked SET due_at = NULL WHERE id = ANY (ARRAY(SELECT id FROM due WHERE NOT first))
-		)
-		SELECT count(*) FROM due`, topic, limit).QueryRow(into(&due))
-	b.add(dueSQL+`
-		SELECT `+parked.Columns+` FROM (
-			SELECT p.*, sum(coalesce(octet_length(p.message) + octet_length(p.body) + coalesce(octet_length(p.repair_body), 0), 0))
-				OVER (ORDER BY p.turn ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
-			FROM due CROSS JOIN LATERAL (
-				(SELECT * FROM waybill.parked WHERE id = due.id AND due.line IS NULL)
-				UNION ALL
-				(SELECT * FROM waybill.parked WHERE line = due.line AND turn >= due.turn ORDER BY turn
-					LIMIT $2::int4 / greatest((SELECT count(*) FROM due WHERE first), 1))
-			) AS p
-			WHERE due.first
-		) AS p
-		WHERE coalesce(before, 0) < $3::int8 ORDER BY p.turn`, topic, limit, maxRetryBytes).Query(pg.Into(&rows, parked.Scan))
+	b.parked().Due(topic, limit, maxRetryBytes, &rows, &due)
 	err = b.commit(ctx)
 	return rows, due, err
 }
@@ -181,7 +156,7 @@ func (t *term) settle(ctx context.Context, tried []*parked.Row, records []*recor
 			t.report(ctx, s.changes)
 			t.report(ctx, s.postponed)
 		}
-		if pg.Code(err) != codeRowChanged {
+		if pg.Code(err) != parked.CodeRowChanged {
 			return err
 		}
 		fresh, err := t.db.letters(ctx, mapped(tried, func(row *parked.Row) uuid.UUID { return row.ID }))
@@ -229,17 +204,10 @@ func (s *settlement) decide(tried *parked.Row, row parked.Row, r *record, at tim
 }
 
 func (s *settlement) add(b *batch) {
-	// Revisions only rise, so their sum shows whether any has changed.
-	b.add(`
-		SELECT CASE WHEN sum(revision) IS DISTINCT FROM $2::int8 THEN waybill.fail('WB012', 'a parked row has changed') END
-		FROM (SELECT revision FROM waybill.parked WHERE id = ANY ($1::uuid[]) ORDER BY id FOR UPDATE) AS locked`,
-		keys(s.ids), s.revisions)
+	steps := b.parked()
+	steps.LockUnchanged(s.ids, s.revisions)
 	for _, c := range s.postponed {
-		// A Change answers its row's request, and this one must stay open.
-		failure := *c
-		failure.Row.Request = ""
-		failure.Queue(&b.Batch, b.db.schema)
-		b.add(`UPDATE waybill.parked SET request = nullif($2::text, '') WHERE id = $1::uuid`, parked.UUID(c.Row.ID), string(c.Row.Request))
+		steps.Postpone(c)
 	}
-	addChanges(b, s.changes)
+	steps.Save(s.changes)
 }

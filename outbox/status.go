@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
 )
 
@@ -96,7 +97,7 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 		SELECT count(*) FILTER (WHERE $2::text IN ('*', tenant_id)), min(appended_at) FILTER (WHERE $2::text IN ('*', tenant_id)),
 			CASE WHEN count(*) < $1::int4 THEN 0 ELSE (SELECT max(position) FROM waybill.events) - max(position) END
 		FROM (`+pendingEvents+`) AS pending`, statusRows, tenant).QueryRow(into(&s.Backlog, pg.UTC(&s.OldestPendingAt), &uncounted))
-	open, args := relayRows+` ORDER BY topic`, []any{statusRows}
+	open, args := parked.RelayRows+` ORDER BY topic`, []any{statusRows}
 	if tenant != deadletter.AllTenants {
 		open, args = tenantsRelayRows, append(args, tenant)
 	}

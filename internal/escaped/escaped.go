@@ -59,12 +59,6 @@ func ParseMessage(text string, body []byte) (bus.Message, error) {
 	return bus.Message{ID: m.ID, Topic: m.Topic, Key: m.Key, Origin: m.Origin, Headers: m.Headers, Body: body}, err
 }
 
-// StripContent is the SET list that takes all such text, and the payload, out
-// of a parked row. Expiry and erasure share it.
-const StripContent = `revision = revision + 1,
-	message = NULL, body = NULL, repair_headers = NULL, repair_body = NULL,
-	history = (SELECT coalesce(jsonb_agg(entry - 'error'), '[]') FROM jsonb_array_elements(history) AS entry)`
-
 // Visible spells out bad UTF-8, and the characters that hidden picks, as Go does.
 func Visible(text string, hidden func(rune) bool) string {
 	var shown strings.Builder

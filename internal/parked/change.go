@@ -6,9 +6,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/escaped"
+	"github.com/parcelflow/waybill/internal/letter"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -36,14 +36,14 @@ func (c *Change) Queue(batch *pgx.Batch, s *schema.Schema) {
 	switch {
 	case r.Revision == 0:
 		batch.Queue(s.SQL(insertSQL), c.insertArgs()...)
-	case r.State == deadletter.Resolved && !r.HasHistory && !r.Decided && c.Failure == nil:
+	case r.State == letter.Resolved && !r.HasHistory && !r.Decided && c.Failure == nil:
 		// It only ever waited, so there is nothing to remember.
 		batch.Queue(s.SQL(`DELETE FROM waybill.parked WHERE id = $1::uuid`), UUID(r.ID))
 	default:
 		batch.Queue(s.SQL(updateSQL), c.args()...)
-		running := r.State == deadletter.Retrying && r.Cause == deadletter.Running
+		running := r.State == letter.Retrying && r.Cause == letter.Running
 		answersRequest := r.Request != "" && !running
-		if r.Decided && (answersRequest || r.State == deadletter.Resolved) {
+		if r.Decided && (answersRequest || r.State == letter.Resolved) {
 			c.queueOutcome(batch, s)
 		}
 	}
@@ -91,7 +91,7 @@ const updateSQL = `
 func (c *Change) args() []any {
 	r, h := &c.Row, &c.Row.Header
 	var dueIn pgtype.Interval
-	if r.State == deadletter.Retrying || r.State == deadletter.Waiting && r.Cause == deadletter.Queued {
+	if r.State == letter.Retrying || r.State == letter.Waiting && r.Cause == letter.Queued {
 		dueIn = pgtype.Interval{Microseconds: c.DueIn.Microseconds(), Valid: true}
 	}
 	var line pgtype.UUID

@@ -6,10 +6,15 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/parcelflow/waybill/internal/escaped"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
 )
+
+// stripContent is the SET list that takes the payload, and all text that may
+// quote it, out of a row. Expiry and erasure share it.
+const stripContent = `revision = revision + 1,
+	message = NULL, body = NULL, repair_headers = NULL, repair_body = NULL,
+	history = (SELECT coalesce(jsonb_agg(entry - 'error'), '[]') FROM jsonb_array_elements(history) AS entry)`
 
 // ExpiredRows is the FROM clause of what [Expire] touches, for owner $1 and window $2.
 const ExpiredRows = `waybill.parked
@@ -29,7 +34,7 @@ func Expire(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, owner str
 		), deleted AS (
 			DELETE FROM waybill.parked WHERE id = ANY (ARRAY(SELECT id FROM old WHERE forgettable))
 		), stripped AS (
-			UPDATE waybill.parked SET `+escaped.StripContent+`
+			UPDATE waybill.parked SET `+stripContent+`
 			WHERE id = ANY (ARRAY(SELECT id FROM old WHERE NOT forgettable))
 		)
 		SELECT count(*) FROM old`), owner, keep)

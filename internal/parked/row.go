@@ -1,6 +1,5 @@
-// Package parked is the owners' side of the parked table: how the relay and
-// the consumers load, change and expire their rows. Operators come at the same
-// table through package deadletter.
+// Package parked owns the parked table. Every change that the relay, a consumer
+// or an operator makes to it is a named step here.
 package parked
 
 import (
@@ -15,9 +14,10 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/parcelflow/waybill/bus"
-	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/ident"
+	"github.com/parcelflow/waybill/internal/letter"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -33,8 +33,8 @@ type Row struct {
 	Owner string
 	// Revision is 0 until the row is stored.
 	Revision int64
-	State    deadletter.State
-	Cause    deadletter.Cause
+	State    letter.State
+	Cause    letter.Cause
 	// Scheduled is whether the row has a due time.
 	Scheduled bool
 	// InLine is whether the row has a place in its stream's order, and Turn is that place.
@@ -55,7 +55,7 @@ type Row struct {
 	HasHistory bool
 
 	// Request is what an operator has asked for and the owner has yet to do.
-	Request deadletter.Action
+	Request letter.Action
 	// Decided is whether an operator ever asked for anything.
 	Decided bool
 }
@@ -76,8 +76,8 @@ func Line(owner string, s envelope.Stream) uuid.UUID {
 func (r *Row) Line() uuid.UUID { return Line(r.Owner, r.Header.Stream()) }
 
 // Notice returns what a quarantine hook is told.
-func (r *Row) Notice() deadletter.Notice {
-	return deadletter.Notice{
+func (r *Row) Notice() letter.Notice {
+	return letter.Notice{
 		LetterID: r.ID.String(), Owner: r.Owner, Cause: r.Cause, Stream: r.Header.Stream(),
 		Sequence: r.Header.AggregateSequence, EventID: r.Header.EventID, EventType: r.Header.EventType,
 	}
@@ -142,7 +142,7 @@ func Readable(h envelope.Header) envelope.Header {
 			*field = ""
 		}
 	}
-	if readable.TenantID == deadletter.AllTenants {
+	if readable.TenantID == audit.AllTenants {
 		readable.TenantID = ""
 	}
 	if h.EventVersion > 0 && h.EventVersion <= math.MaxInt32 {

@@ -1,4 +1,4 @@
-package deadletter
+package letter
 
 import (
 	"maps"

@@ -70,7 +70,7 @@ func TestF54_ReplicasMigrateAtOnce(t *testing.T) {
 	}
 	require.NoError(t, replicas.Wait())
 	f := open(t, pool, name)
-	assert.Equal(t, []string{"deadletter 1", "outbox 1"}, f.texts(`SELECT component || ' ' || version FROM waybill.migrations ORDER BY 1`))
+	assert.Equal(t, []string{"deadletter 1", "deadletter 2", "outbox 1"}, f.texts(`SELECT component || ' ' || version FROM waybill.migrations ORDER BY 1`))
 }
 
 func (f *fixture) objects() []string {

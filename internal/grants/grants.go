@@ -32,7 +32,7 @@ var (
 		on("SELECT INSERT UPDATE", "streams"),
 	}}
 	Relay = Role{"relay", []Grant{
-		on("SELECT", "migrations erasures"),
+		on("SELECT", "migrations erasures tombstones"),
 		on("INSERT", "audit"),
 		on("SELECT INSERT", "boot"),
 		on("SELECT UPDATE", "checkpoint lease"),
@@ -42,7 +42,7 @@ var (
 		on("SELECT INSERT UPDATE DELETE", "parked"),
 	}}
 	Consumer = Role{"consumer", []Grant{
-		on("SELECT", "migrations erasures"),
+		on("SELECT", "migrations erasures tombstones"),
 		on("INSERT", "audit"),
 		on("SELECT UPDATE", "pauses"), // a row lock needs UPDATE
 		on("SELECT INSERT UPDATE", "consumers"),
@@ -64,7 +64,7 @@ var (
 	letters = []Grant{
 		on("SELECT", "migrations"),
 		on("SELECT INSERT", "audit"),
-		on("SELECT INSERT UPDATE", "erasures"),
+		on("SELECT INSERT UPDATE", "erasures tombstones"),
 		on("SELECT UPDATE DELETE", "parked"),
 	}
 

@@ -14,8 +14,8 @@ import (
 // Draft is an event that has not been appended yet. Make one with
 // [Definition.New]. All its fields are optional.
 type Draft struct {
-	// EventID must be unique in the outbox. The default is a new UUIDv7. Give
-	// one to make an append safe to repeat when its commit got no answer.
+	// EventID must be unique within its tenant and source. The default is a new
+	// UUIDv7. Give one to make an append safe to repeat when its commit got no answer.
 	EventID string
 	// ExpectedSequence is the number that the event must get, or the append
 	// fails. The default, 0, takes the next one.

@@ -38,12 +38,23 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
 	return pg.Send(ctx, pool, batch)
 }
 
-// Migrations returns what [Migrate] runs, as SQL by file name, for goose,
-// golang-migrate or Atlas. The outbox's set has the same first file.
+// Migrations returns what [Migrate] runs, as SQL by file name. To add them to a
+// migration tool's history, use [WriteMigrations].
 func Migrations(schemaName string) (map[string]string, error) {
 	s, err := schema.New(schemaName)
 	if err != nil {
 		return nil, err
 	}
-	return s.Export(tables...)
+	return s.Export(tables...), nil
+}
+
+// WriteMigrations adds to a directory of goose, golang-migrate or Atlas the
+// migrations that it lacks, and returns their paths. It numbers them after the
+// files that are there, and changes none of those.
+func WriteMigrations(dir, schemaName string) ([]string, error) {
+	s, err := schema.New(schemaName)
+	if err != nil {
+		return nil, err
+	}
+	return s.Write(dir, tables...)
 }

@@ -14,69 +14,7 @@ import (
 
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/ident"
-	"github.com/parcelflow/waybill/internal/schema"
 )
-
-// appendSQL bumps the counters, and only then inserts the events, which draw
-// their positions. So within a stream, position order is sequence order.
-//
-// A closed stream's counter comes back as 0, which the second half refuses.
-// The frontier comes from the statement's snapshot, which is older than any
-// position that it draws, so a healthy sequence is never behind it.
-// With synchronous_commit off, a crash could erase an event already published.
-const appendSQL = `
-	WITH counted AS (
-		INSERT INTO waybill.streams AS s (stream, last_sequence, closed, source, topic, tenant_id, aggregate_id)
-		SELECT stream, added, closed, $1::text, topic, tenant_id, aggregate_id
-		FROM {counters} WHERE added > 0
-		ON CONFLICT (stream) DO UPDATE SET closed = excluded.closed,
-			last_sequence = CASE WHEN s.closed THEN 0 ELSE s.last_sequence + excluded.last_sequence END
-		RETURNING last_sequence
-	)
-	INSERT INTO waybill.events (sequence, occurred_at, stream, event_version, closes_stream, event_id, event_type,
-		source, topic, tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state,
-		correlation_id, causation_id, metadata, data)
-	SELECT CASE WHEN next < 1 OR expected NOT IN (0, next)
-			THEN waybill.refuse(event_id, ARRAY[$1::text, topic, tenant_id, aggregate_id], expected, next) ELSE next END,
-		occurred_at, stream, event_version, closes_stream, event_id, event_type,
-		$1::text, topic, tenant_id, aggregate_id, content_type, trace_id, trace_parent, trace_state,
-		correlation_id, causation_id, metadata, data
-	FROM {events}, LATERAL ({next}) AS numbered (next)
-	RETURNING coalesce(sequence, 0), appended_at, CASE
-		WHEN position < (SELECT frontier FROM waybill.checkpoint WHERE waybill.by_index(id) ORDER BY id DESC LIMIT 1)
-			THEN waybill.fail('WB004', 'the position sequence is behind the checkpoint') IS NULL
-		WHEN current_setting('synchronous_commit') = 'off'
-			THEN set_config('synchronous_commit', 'on', true) IS NULL
-		END`
-
-// appendStatements is appendSQL for each kind of input. For one event, most of
-// the server's time goes into setting up the plan, so that has no array in it.
-type appendStatements struct{ one, unsequenced, many string }
-
-func newAppendStatements(s *schema.Schema) appendStatements {
-	// In a select list unnest streams, where in FROM it would first copy each array.
-	const single, array = "$%d::%s", "unnest($%d::%s[])"
-	return appendStatements{
-		one:         s.SQL(spellAppend(single, `SELECT last_sequence FROM counted`)),
-		unsequenced: s.SQL(spellAppend(single, `SELECT NULL::int8`)),
-		many: s.SQL(spellAppend(array,
-			`SELECT lasts[counter] - later FROM (SELECT array_agg(last_sequence) AS lasts FROM counted) AS counted`)),
-	}
-}
-
-func spellAppend(value, next string) string {
-	placeholder := 1
-	input := func(columns string) string {
-		var values []string
-		for column := range strings.SplitSeq(columns, ",") {
-			name, sqlType, _ := strings.Cut(strings.TrimSpace(column), " ")
-			placeholder++
-			values = append(values, fmt.Sprintf(value+" AS %s", placeholder, sqlType, name))
-		}
-		return "(SELECT " + strings.Join(values, ", ") + ") AS input"
-	}
-	return strings.NewReplacer("{counters}", input(counterColumns), "{events}", input(eventColumns), "{next}", next).Replace(appendSQL)
-}
 
 // counter is what one append does to one stream.
 type counter struct {
@@ -223,12 +161,7 @@ func (w *Writer) prepare(ctx context.Context, drafts []envelope.Draft) (*appendi
 	}
 	counters = append(counters, unsequenced) // it adds 0, so the statement leaves it out
 
-	a, many := &appending{sql: w.statements.one, events: events}, len(events) > 1
-	if many {
-		a.sql = w.statements.many
-	} else if drafts[0].Unsequenced {
-		a.sql = w.statements.unsequenced
-	}
+	a, many := &appending{sql: w.statements[shapeOf(drafts)], events: events}, len(events) > 1
 	a.args = append(make([]any, 0, 27), w.config.Source)
 	a.args = eventArgs(counterArgs(a.args, counters, many), entries, many)
 	return a, nil
@@ -258,13 +191,14 @@ type resultRows interface {
 }
 
 func (a *appending) scan(rows resultRows) error {
+	var appendedAt int64
 	var guards pgtype.Bool
 	for i := 0; rows.Next(); i++ {
 		e := &a.events[i]
-		if err := rows.Scan(&e.AggregateSequence, &e.AppendedAt, &guards); err != nil {
+		if err := rows.Scan(&e.AggregateSequence, &appendedAt, &guards); err != nil {
 			return err
 		}
-		e.AppendedAt = e.AppendedAt.UTC()
+		e.AppendedAt = time.UnixMicro(appendedAt).UTC()
 	}
 	return rows.Err()
 }

@@ -18,8 +18,8 @@ type database struct {
 	pool    *pgxpool.Pool
 	schema  *schema.Schema
 	timeout time.Duration
-	// readCommitted is set once that is known to be the default isolation.
-	readCommitted atomic.Bool
+	// plain is set once sessions are known to start with the settings that [pg.Send] makes.
+	plain atomic.Bool
 }
 
 func newDatabase(pool *pgxpool.Pool, schemaName string) (*database, error) {
@@ -37,8 +37,9 @@ func (db *database) check(ctx context.Context) error {
 	if err := db.schema.Check(ctx, db.pool, components...); err != nil {
 		return err
 	}
-	readCommitted, err := one(ctx, db, pgx.RowTo[bool], `SELECT current_setting('default_transaction_isolation') = 'read committed'`)
-	db.readCommitted.Store(readCommitted)
+	var plain bool
+	err := db.pool.QueryRow(ctx, `SELECT current_setting('default_transaction_isolation') = 'read committed' AND `+pg.HasPlainOutput).Scan(&plain)
+	db.plain.Store(plain)
 	return err
 }
 
@@ -99,7 +100,7 @@ func one[T any](ctx context.Context, db *database, scan pgx.RowToFunc[T], sql st
 func (db *database) poll(ctx context.Context, read func(pgx.Rows) error, sql string, args ...any) error {
 	b := &batch{db: db}
 	b.add(sql, args...).Query(read)
-	if !db.readCommitted.Load() {
+	if !db.plain.Load() {
 		return b.commit(ctx)
 	}
 	ctx, cancel := context.WithTimeout(ctx, db.timeout)

@@ -54,7 +54,7 @@
 // [Admin.Prune] with [PruneRequest.ByAgeAlone].
 //
 // "waybill migrate --grants" prints the few rights that a role needs at run
-// time. [Migrations] exports the schema for other tools.
+// time. [WriteMigrations] exports the schema for other tools.
 // Nothing keeps session state, so PgBouncer in transaction mode works.
 //
 // # Testing

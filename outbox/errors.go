@@ -13,9 +13,15 @@ import (
 // The database raises these errors, so after one of them the transaction can
 // only roll back: the business change cannot commit without its event.
 var (
-	// ErrDuplicateEvent means that an event with this ID is stored. After a
-	// commit that got no answer, it says that the commit succeeded.
-	ErrDuplicateEvent = errors.New("an event with this ID is already in the outbox")
+	// ErrDuplicateEvent means that this same event is stored: an earlier
+	// transaction committed one with its ID, stream, type and version. The data
+	// is not compared. After a commit that got no answer, it says that the
+	// commit succeeded.
+	ErrDuplicateEvent = errors.New("this event is already in the outbox")
+	// ErrEventIDTaken means that the event is not stored, and cannot be. In its
+	// tenant and source the ID belongs to an event of another stream, type or
+	// version, or to an earlier event of the same transaction.
+	ErrEventIDTaken = errors.New("another event has this ID")
 	// ErrStreamClosed means that an earlier event closed the stream.
 	ErrStreamClosed = errors.New("the stream is closed")
 	// ErrContended means that the transaction lost a deadlock or could not be
@@ -49,6 +55,7 @@ const (
 	codeClosed         = "WB002"
 	codeWrongSequence  = "WB003"
 	codeSequenceBehind = "WB004"
+	codeIDTaken        = "WB005"
 )
 
 // serverError is what the errors of pgx and lib/pq have in common.
@@ -80,16 +87,18 @@ func Explain(err error) error {
 func meaningOf(code, message string) error {
 	violates := func(constraint string) bool { return code == "23505" && strings.Contains(message, constraint) }
 	switch {
-	case code == codeDuplicate, violates("events_event_id_key"):
+	case code == codeDuplicate:
 		return ErrDuplicateEvent
+	case code == codeIDTaken, violates("events_event_id_key"):
+		return ErrEventIDTaken
 	case code == codeClosed:
 		return ErrStreamClosed
 	case code == codeSequenceBehind, violates("events_position_key"):
 		return ErrSequenceBehind
 	case code == "40P01", code == "40001":
 		return ErrContended
-	case code == "42P01" && strings.Contains(message, ".streams"):
-		return fmt.Errorf("%w: the outbox's tables are missing: call outbox.Migrate, or run `waybill migrate`", ErrNotMigrated)
+	case code == "42P01" && strings.Contains(message, ".streams"), code == "42883" && strings.Contains(message, ".refuse_ids"):
+		return fmt.Errorf("%w: the outbox's tables are missing or out of date: call outbox.Migrate, or run `waybill migrate`", ErrNotMigrated)
 	case code == codeWrongSequence:
 		var wrong SequenceError
 		_, details, _ := strings.Cut(message, "wrong expected sequence: ")

@@ -18,13 +18,16 @@ const DefaultSchema = schema.Default
 //go:embed migrations/*.sql
 var migrations embed.FS
 
-var components = []schema.Component{parked.Tables, {Name: "outbox", Files: migrations}}
+var components = []schema.Component{parked.Tables, {Name: "outbox", Files: migrations, NeverEmpty: []string{"checkpoint", "lease"}}}
 
 var errNilPool = errors.New("outbox: the pool is nil")
 
-// Migrate creates or updates the outbox's tables, and moves their position
-// sequence forward if a copy of the database left it behind. Every replica may
-// call it at once. When nothing is missing, run-time grants are enough.
+// Migrate creates or upgrades the outbox's tables, and mends what a copy of the
+// database leaves behind: the position sequence, and Waybill's own rows. Every
+// replica may call it at once. When nothing is missing, run-time grants are enough.
+//
+// Appends go on during an upgrade. It waits for long transactions, and may build
+// an index, so give ctx time. After an interruption, call it again.
 func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
 	db, err := newDatabase(pool, schemaName)
 	if err != nil {
@@ -33,17 +36,31 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
 	if err := db.schema.Migrate(ctx, pool, components...); err != nil {
 		return err
 	}
+	if err := db.exec(ctx, `SELECT waybill.restore_rows()`); err != nil {
+		return fmt.Errorf("check the outbox's checkpoint and lease: %w", err)
+	}
 	return db.healSequence(ctx)
 }
 
 // Migrations returns what [Migrate] would apply to an empty database, as SQL
-// by file name, for goose, golang-migrate or Atlas.
+// by file name. To add them to a migration tool's history, use [WriteMigrations].
 func Migrations(schemaName string) (map[string]string, error) {
 	s, err := schema.New(schemaName)
 	if err != nil {
 		return nil, err
 	}
-	return s.Export(components...)
+	return s.Export(components...), nil
+}
+
+// WriteMigrations adds to a directory of goose, golang-migrate or Atlas the
+// migrations that it lacks, and returns their paths. It numbers them after the
+// files that are there, and changes none of those.
+func WriteMigrations(dir, schemaName string) ([]string, error) {
+	s, err := schema.New(schemaName)
+	if err != nil {
+		return nil, err
+	}
+	return s.Write(dir, components...)
 }
 
 func (db *database) healSequence(ctx context.Context) error {

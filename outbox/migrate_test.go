@@ -70,7 +70,9 @@ func TestF54_ReplicasMigrateAtOnce(t *testing.T) {
 	}
 	require.NoError(t, replicas.Wait())
 	f := open(t, pool, name)
-	assert.Equal(t, []string{"deadletter 1", "deadletter 2", "outbox 1"}, f.texts(`SELECT component || ' ' || version FROM waybill.migrations ORDER BY 1`))
+	files, err := outbox.Migrations(name)
+	require.NoError(t, err)
+	assert.Equal(t, len(files), f.count(`waybill.migrations`))
 }
 
 func (f *fixture) objects() []string {
@@ -99,7 +101,7 @@ func TestF55_MigratorKilledAfterAnyStatementLeavesNothing(t *testing.T) {
 			break
 		}
 		require.Zero(t, f.count(`pg_namespace WHERE nspname = 'waybill' OR nspname = $1::text`, f.schema), err)
-		require.Less(t, kills, 100, err)
+		require.Less(t, kills, 200, err)
 	}
 	assert.Greater(t, kills, 20)
 	assert.Equal(t, clean, f.objects())
@@ -109,13 +111,13 @@ func TestF56_NewerSchemaWorksOrIsRefused(t *testing.T) {
 	f, ctx := setUp(t), t.Context()
 	f.append(note("a", "a1"))
 	f.drain()
-	f.exec(`ALTER TABLE waybill.events ADD COLUMN later text; INSERT INTO waybill.migrations VALUES ('outbox', 2, 1)`)
+	f.exec(`ALTER TABLE waybill.events ADD COLUMN later text; INSERT INTO waybill.migrations VALUES ('outbox', 100, 1)`)
 	require.NoError(t, outbox.Migrate(ctx, f.pool, f.schema))
 	f.append(note("a", "a2"))
 	f.drain()
 	assert.Equal(t, "a1 a2", f.published())
 
-	f.exec(`INSERT INTO waybill.migrations VALUES ('outbox', 3, 3)`)
+	f.exec(`INSERT INTO waybill.migrations VALUES ('outbox', 101, 101)`)
 	before := f.objects()
 	assert.ErrorContains(t, outbox.Migrate(ctx, f.pool, f.schema), "upgrade Waybill")
 	assert.ErrorIs(t, f.relay(outbox.RelayConfig{}).Run(ctx), outbox.ErrNotMigrated)
@@ -124,7 +126,8 @@ func TestF56_NewerSchemaWorksOrIsRefused(t *testing.T) {
 
 func TestOddSchemaNamesShareADatabase(t *testing.T) {
 	base, ctx := setUpDatabase(t), t.Context()
-	base.begin(note("a", "open-in-another-outbox"))
+	// The second statement ends the snapshot of the first, which an index build would wait for.
+	pgtest.Exec(t, base.begin(note("a", "open-in-another-outbox")), `SELECT`)
 	for _, name := range []string{`Mixed Case`, `it's "é"; --`, `a.b\$1%s`, `select`} {
 		// From the exported files, as another tool would apply them.
 		files, err := outbox.Migrations(name)

@@ -110,7 +110,7 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 	if err := cmp.Or(a.gate.Authorize(ctx, entry), r.check()); err != nil {
 		return Republication{}, err
 	}
-	frontier, err := one(ctx, a.db, pgx.RowTo[int64], `SELECT waybill.frontier()`)
+	frontier, err := one(ctx, a.db, pgx.RowTo[int64], `SELECT frontier FROM waybill.checkpoint ORDER BY id DESC LIMIT 1`)
 	for rest := (span{0, frontier}); err == nil && rest.from < rest.to; {
 		var found []int64
 		if found, rest.from, err = a.db.selected(ctx, r.Selection, rest); len(found) > 0 {

@@ -108,7 +108,9 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 	b.add(`
 		SELECT `+republicationColumns+` FROM waybill.republishes WHERE $1::text IN ('*', tenant_id)
 		ORDER BY finished_at DESC NULLS FIRST, requested_at LIMIT 20`, tenant).Query(pg.Into(&s.Republishes, scanRepublication))
-	b.add(`SELECT clock_timestamp(), expires_at > clock_timestamp() FROM waybill.lease`).QueryRow(into(pg.UTC(&s.At), &s.RelayLive))
+	// Without either row this fails, where the counts would say that all is well.
+	b.add(`SELECT clock_timestamp(), expires_at > clock_timestamp() FROM waybill.lease WHERE waybill.frontier() IS NOT NULL`).
+		QueryRow(into(pg.UTC(&s.At), &s.RelayLive))
 	if tenant == deadletter.AllTenants {
 		b.add(`
 			SELECT (SELECT max(recorded_at) FROM waybill.publications), count(*) - 1

@@ -37,7 +37,7 @@ type WriterConfig struct {
 type Writer struct {
 	config     WriterConfig
 	tracer     trace.Tracer
-	statements appendStatements
+	statements map[appendShape]string
 }
 
 var uriCharacters = regexp.MustCompile(`^[\w\-.~:/?#\[\]@!$&'()*+,;=%]+$`)

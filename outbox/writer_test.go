@@ -40,7 +40,7 @@ func TestA1_RollbackOrFailedAppendLeavesNeitherOrderNorEvent(t *testing.T) {
 
 	tx = f.begin()
 	pgtest.Exec(t, tx, f.sql(`INSERT INTO waybill.orders VALUES ('ord-701')`))
-	_, err := f.writer.Append(ctx, tx, note("ord-701", "evt-901"))
+	_, err := f.writer.Append(ctx, tx, draft(noted, "tn-b", "ord-901", "evt-901"))
 	require.ErrorIs(t, err, outbox.ErrDuplicateEvent)
 	require.ErrorIs(t, tx.Commit(ctx), pgx.ErrTxCommitRollback, "a caller who ignores the error still cannot commit")
 
@@ -129,7 +129,7 @@ func TestRefusalsAreTypedAndStoreNothing(t *testing.T) {
 	for name, store := range f.ways() {
 		for _, before := range [][]envelope.Draft{nil, {note("b", "bystander")}} {
 			try := func(d envelope.Draft) error { return store(append(before, d)...) }
-			assert.ErrorIs(t, try(note("other", "a1")), outbox.ErrDuplicateEvent, name)
+			assert.ErrorIs(t, try(note("other", "a1")), outbox.ErrEventIDTaken, name)
 			assert.ErrorIs(t, try(first), outbox.ErrDuplicateEvent, "%s: a repeat, though its sequence is taken too", name)
 			assert.ErrorIs(t, try(last), outbox.ErrDuplicateEvent, "%s: a repeat, though it closed the stream", name)
 			assert.ErrorIs(t, try(note("closed", "late")), outbox.ErrStreamClosed, name)
@@ -139,7 +139,7 @@ func TestRefusalsAreTypedAndStoreNothing(t *testing.T) {
 				Stream: envelope.Stream{Source: "shop", Topic: "orders", Tenant: "tn-a", Aggregate: "a"}, Expected: 5, Next: 2,
 			}, *wrong)
 		}
-		assert.ErrorIs(t, store(note("c", "twice"), note("c", "twice")), outbox.ErrDuplicateEvent, name)
+		assert.ErrorIs(t, store(note("c", "twice"), note("c", "twice")), outbox.ErrEventIDTaken, name)
 		closing := envelope.CloseStream("orders", envelope.Key{Tenant: "tn-a", Aggregate: "a"})
 		assert.ErrorIs(t, store(closing, note("a", "after")), outbox.ErrStreamClosed, name)
 	}

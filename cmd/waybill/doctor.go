@@ -87,7 +87,7 @@ func (db *database) schemaProblems() (problems []problem, err error) {
 	if err := db.need(partLetters); err != nil {
 		return nil, err
 	}
-	files, err := migrationFiles(db.schema.Name(), nil)
+	files, err := migrationFiles(db.schema.Name(), bothParts)
 	for _, part := range []string{partLetters, partOutbox, partInbox} {
 		known, have := 0, db.installed[part]
 		for name := range files {

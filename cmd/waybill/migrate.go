@@ -5,8 +5,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -14,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/schema"
 	"github.com/parcelflow/waybill/outbox"
 )
 
@@ -22,9 +21,10 @@ var (
 	migrators = map[string]struct {
 		apply func(context.Context, *pgxpool.Pool, string) error
 		files func(string) (map[string]string, error)
+		write func(string, string) ([]string, error)
 	}{
-		partOutbox: {outbox.Migrate, outbox.Migrations},
-		partInbox:  {inbox.Migrate, inbox.Migrations},
+		partOutbox: {outbox.Migrate, outbox.Migrations, outbox.WriteMigrations},
+		partInbox:  {inbox.Migrate, inbox.Migrations, inbox.WriteMigrations},
 	}
 )
 
@@ -42,32 +42,28 @@ With no argument it upgrades what the database has, and prints or writes both.
 		if !printSQL && dir == "" {
 			return a.migrate(ctx, parts)
 		}
+		if len(parts) == 0 {
+			parts = bothParts
+		}
+		if dir != "" {
+			return a.writeFiles(dir, parts)
+		}
 		files, err := migrationFiles(a.schemaName(0), parts)
 		if err != nil {
 			return err
 		}
-		if dir != "" {
-			return a.writeFiles(dir, files)
-		}
-		return a.report(files, func() {
-			for _, name := range slices.Sorted(maps.Keys(files)) {
-				a.out.block("", "-- "+name+"\n"+files[name])
-			}
-		})
+		return a.report(files, func() { a.out.block("", schema.ForEmptyDatabase(files)) })
 	})
 	cmd.ValidArgs = bothParts
 	jobsFlag(cmd, &as)
 	cmd.Flags().BoolVar(&printSQL, "print", false, "print the SQL for an empty database")
-	cmd.Flags().StringVar(&dir, "dir", "", "write the SQL as files for goose, golang-migrate or Atlas to this `directory`")
+	cmd.Flags().StringVar(&dir, "dir", "", "add the files that this `directory` of goose, golang-migrate or Atlas lacks")
 	cmd.Flags().StringVar(&role, "grants", "", "print the grants that this `role` needs at run time")
 	cmd.MarkFlagsMutuallyExclusive("print", "dir", "grants")
 	return cmd
 }
 
 func migrationFiles(schemaName string, parts []string) (map[string]string, error) {
-	if len(parts) == 0 {
-		parts = bothParts
-	}
 	all := map[string]string{}
 	for _, part := range parts {
 		files, err := migrators[part].files(schemaName)
@@ -79,22 +75,16 @@ func migrationFiles(schemaName string, parts []string) (map[string]string, error
 	return all, nil
 }
 
-// writeFiles leaves a file that exists: another tool may have recorded its checksum.
-func (a *app) writeFiles(dir string, files map[string]string) error {
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	var paths []string
-	for _, name := range slices.Sorted(maps.Keys(files)) {
-		path := filepath.Join(dir, name)
-		if old, err := os.ReadFile(path); err != nil || strings.ReplaceAll(string(old), "\r\n", "\n") != files[name] {
-			if err := writeNewFile(path, []byte(files[name]), 0o644); err != nil {
-				return fmt.Errorf("%w (a file with other content is never replaced)", err)
-			}
+func (a *app) writeFiles(dir string, parts []string) error {
+	paths := []string{}
+	for _, part := range parts {
+		added, err := migrators[part].write(dir, a.schemaName(0))
+		if err != nil {
+			return err
 		}
-		paths = append(paths, path)
+		paths = append(paths, added...)
 	}
-	return a.report(paths, func() { a.out.block("", strings.Join(paths, "\n")) })
+	return a.report(paths, func() { a.out.block("", cmp.Or(strings.Join(paths, "\n"), dir+" is up to date.")) })
 }
 
 func (a *app) migrate(ctx context.Context, named []string) error {

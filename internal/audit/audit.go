@@ -105,9 +105,9 @@ func (g *Gate[Action]) MayRead(ctx context.Context, actor, tenant string) (strin
 	return tenant, cmp.Or(g.Allow(ctx, actor, ActionRead, tenant), CheckIdentifier("tenantId", tenant))
 }
 
-// Explain turns the error of a missing table into one that names the cure.
+// Explain turns the error of a missing table or row into one that names the cure.
 func (g *Gate[Action]) Explain(ctx context.Context, err error) error {
-	if pg.Code(err) == "" {
+	if pg.Code(err) == "" && !errors.Is(err, pgx.ErrNoRows) {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
@@ -136,6 +136,9 @@ func (g *Gate[Action]) Decide(ctx context.Context, entry Entry[Action], act func
 		return err
 	}
 	return pgx.BeginTxFunc(ctx, g.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, pg.PlainOutput); err != nil {
+			return err
+		}
 		if err := act(tx); err != nil {
 			return err
 		}

@@ -38,8 +38,7 @@ var (
 		on("SELECT UPDATE", "checkpoint lease"),
 		on("SELECT DELETE", "events"),
 		on("SELECT INSERT DELETE", "publications"),
-		on("SELECT UPDATE DELETE", "republishes"),
-		on("SELECT INSERT UPDATE DELETE", "parked"),
+		on("SELECT INSERT UPDATE DELETE", "republishes parked"),
 	}}
 	Consumer = Role{"consumer", []Grant{
 		on("SELECT", "migrations erasures tombstones"),
@@ -51,7 +50,7 @@ var (
 	OutboxOperator = Role{"outbox_operator", append([]Grant{
 		on("SELECT", "streams checkpoint lease"),
 		on("SELECT DELETE", "publications"),
-		on("SELECT INSERT DELETE", "republishes"),
+		on("SELECT INSERT UPDATE DELETE", "republishes"),
 		on("SELECT UPDATE DELETE", "events"),
 	}, letters...)}
 	InboxOperator = Role{"inbox_operator", append([]Grant{

@@ -26,8 +26,8 @@ func Code(err error) string {
 func IsReadOnly(err error) bool { return Code(err) == "25006" }
 
 // Send runs a batch as one transaction, in one round trip, within [Timeout].
-// It runs at READ COMMITTED whatever the database's default, and with
-// sequential scans off, since a cached plan may have been made on an empty
+// It runs at READ COMMITTED and with [PlainOutput] whatever the defaults, and
+// with sequential scans off, since a cached plan may have been made on an empty
 // table. An error from a callback undoes nothing: guards must raise in SQL.
 func Send(ctx context.Context, pool *pgxpool.Pool, batch *pgx.Batch) error {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
@@ -40,7 +40,7 @@ func Send(ctx context.Context, pool *pgxpool.Pool, batch *pgx.Batch) error {
 
 	whole := &pgx.Batch{}
 	whole.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
-	whole.Queue(PreferIndexes)
+	whole.Queue(PreferIndexes + ", " + plainOutput)
 	whole.QueuedQueries = append(whole.QueuedQueries, batch.QueuedQueries...)
 	whole.Queue(`COMMIT`)
 	if err = conn.SendBatch(ctx, whole).Close(); err != nil {
@@ -53,6 +53,16 @@ func Send(ctx context.Context, pool *pgxpool.Pool, batch *pgx.Batch) error {
 // does so would also set off the JIT compiler, which costs more than any of
 // Waybill's statements.
 const PreferIndexes = `SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)`
+
+// PlainOutput makes the rest of a transaction spell bytes, times and intervals
+// in the one way that pgx can read in the query modes whose results are text.
+const PlainOutput = `SELECT ` + plainOutput
+
+const plainOutput = `set_config('bytea_output', 'hex', true), set_config('DateStyle', 'ISO', true), set_config('IntervalStyle', 'postgres', true)`
+
+// HasPlainOutput is an SQL condition: the session has no need of [PlainOutput].
+const HasPlainOutput = `current_setting('bytea_output') = 'hex' AND current_setting('DateStyle') LIKE 'ISO%'
+	AND current_setting('IntervalStyle') = 'postgres'`
 
 // Abort ends the connection's transaction, if it has one, after cause. It
 // closes a read-only connection, since a new one may reach the new primary.

@@ -4,138 +4,138 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
+	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/retry"
 )
 
-// ErrMismatch marks tables that this build cannot use. Waiting will not help.
-var ErrMismatch = errors.New("unusable schema")
+var errBusy = errors.New("another process is migrating")
 
-// Component is a set of tables with a history of its own. Its files are
-// migrations/*.sql; the nth in name order brings it to version n, and says so
-// in the migrations table itself, so that other tools can apply it too.
-type Component struct {
-	Name  string
-	Files fs.FS
-}
-
-func (c Component) fileNames() []string {
-	names, _ := fs.Glob(c.Files, "migrations/*.sql") // the pattern is well formed
-	return names
-}
-
-// Querier is a pool, a connection or a transaction.
-type Querier interface {
-	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
-	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
-}
-
-// Version is what the database has of one component.
-type Version struct {
-	Current int
-	// OldestCode is the lowest version that a build must know to work on it.
-	OldestCode int
-}
-
-// Versions returns the installed components by name.
-func (s *Schema) Versions(ctx context.Context, db Querier) (map[string]Version, error) {
-	versions := map[string]Version{}
-	// to_regclass would answer from a cache that is older than the migration lock.
-	var exists bool
-	err := db.QueryRow(ctx, `
-		SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = $1::text AND tablename = 'migrations')`, s.name).Scan(&exists)
-	if err != nil || !exists {
-		return versions, err
-	}
-	rows, _ := db.Query(ctx, s.SQL(`SELECT component, max(version), max(oldest_code) FROM waybill.migrations GROUP BY component`))
-	var name string
-	var version Version
-	_, err = pgx.ForEachRow(rows, []any{&name, &version.Current, &version.OldestCode}, func() error {
-		versions[name] = version
-		return nil
-	})
-	if pg.Code(err) == "42703" { // undefined column
-		err = fmt.Errorf("%w: %q has a table named migrations that is not Waybill's: give Waybill a schema of its own", ErrMismatch, s.name)
-	}
-	return versions, err
-}
-
-// missing returns the SQL of the migrations that the database lacks.
-func (s *Schema) missing(ctx context.Context, db Querier, components []Component) ([]string, error) {
-	versions, err := s.Versions(ctx, db)
-	if err != nil {
-		return nil, err
-	}
-	var scripts []string
-	for _, component := range components {
-		names, have := component.fileNames(), versions[component.Name]
-		if have.OldestCode > len(names) {
-			return nil, fmt.Errorf("%w: the %s tables in %q need a build that knows version %d, and this one knows %d: upgrade Waybill",
-				ErrMismatch, component.Name, s.name, have.OldestCode, len(names))
+// Migrate applies what is missing. With nothing to do it only reads.
+//
+// It polls for its locks. Whoever waits for a lock holds a snapshot, which an
+// index build would wait for in turn, and keeps all who come later waiting too.
+func (s *Schema) Migrate(ctx context.Context, pool *pgxpool.Pool, components ...Component) error {
+	for waits := 0; ; {
+		done, err := s.advance(ctx, pool, components)
+		if done {
+			return nil
 		}
-		for _, name := range names[min(have.Current, len(names)):] {
-			script, err := fs.ReadFile(component.Files, name)
-			if err != nil {
-				return nil, err
+		if errors.Is(err, errBusy) || pg.Code(err) == "55P03" || pg.Code(err) == "40P01" { // a lock timeout, a deadlock
+			if waits++; retry.Sleep(ctx, retry.Delay(waits, 20*time.Millisecond, time.Second)) {
+				continue
 			}
-			scripts = append(scripts, s.SQL(string(script)))
+			err = fmt.Errorf("%w while it waited: %w", ctx.Err(), err)
+		}
+		if err != nil {
+			return fmt.Errorf("migrate schema %q: %w", s.name, err)
 		}
 	}
-	return scripts, nil
 }
 
-// Check fails with [ErrMismatch] unless this build can work on the tables.
-// The last component is the one whose Migrate function is the cure.
-func (s *Schema) Check(ctx context.Context, db Querier, components ...Component) error {
-	scripts, err := s.missing(ctx, db, components)
-	if err == nil && len(scripts) > 0 {
-		name := components[len(components)-1].Name
-		return fmt.Errorf("%w: the %s tables in %q are missing or out of date: call %s.Migrate, or run `waybill migrate`",
-			ErrMismatch, name, s.name, name)
+// advance does the next piece of work, or reports that none is left.
+func (s *Schema) advance(ctx context.Context, pool *pgxpool.Pool, components []Component) (done bool, err error) {
+	upgrades, installs, err := s.missing(ctx, pool, components)
+	if err != nil || len(upgrades)+len(installs) == 0 {
+		return err == nil, err
+	}
+	var build *step
+	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
+		if err := s.tryLock(ctx, tx, "migrate"); err != nil {
+			return err
+		}
+		build, err = s.applyNext(ctx, tx, components)
+		return err
+	})
+	if err == nil && build != nil {
+		err = s.buildIndex(ctx, pool, *build, components)
+	}
+	return false, err
+}
+
+// tryLock takes a lock that ends with the transaction, so a pooler cannot strand it.
+func (s *Schema) tryLock(ctx context.Context, db Querier, purpose string) error {
+	var locked bool
+	err := db.QueryRow(ctx, `SELECT pg_try_advisory_xact_lock(hashtextextended($1::text, 0))`, "waybill "+purpose+" "+s.name).Scan(&locked)
+	if err == nil && !locked {
+		return errBusy
 	}
 	return err
 }
 
-// Migrate applies what is missing in one transaction. Its lock ends with that
-// transaction, so a pooler cannot strand it. With nothing to do it only reads.
-func (s *Schema) Migrate(ctx context.Context, pool *pgxpool.Pool, components ...Component) error {
-	err := pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtextextended('waybill migrate ' || $1::text, 0))`, s.name); err != nil {
-			return err
-		}
-		scripts, err := s.missing(ctx, tx, components)
-		if err != nil {
-			return err
-		}
-		for _, script := range scripts {
-			if _, err := tx.Exec(ctx, script); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+// applyNext runs one upgrade, so that it holds no lock while the next one waits
+// for another. New components come last, and whole. If the next upgrade cannot
+// run in a transaction, it is returned instead.
+func (s *Schema) applyNext(ctx context.Context, tx pgx.Tx, components []Component) (build *step, err error) {
+	upgrades, installs, err := s.missing(ctx, tx, components)
 	if err != nil {
-		return fmt.Errorf("migrate schema %q: %w", s.name, err)
+		return nil, err
+	}
+	if recorded, err := s.recordPresent(ctx, tx, slices.Concat(upgrades, installs)); err != nil || recorded {
+		return nil, err
+	}
+	if _, err := tx.Exec(ctx, `SET LOCAL lock_timeout = '200ms'`); err != nil {
+		return nil, err
+	}
+	for _, st := range upgrades {
+		name, concurrent := st.index()
+		if !concurrent {
+			return nil, s.apply(ctx, tx, st)
+		}
+		if built, err := s.indexes(ctx, tx, name, true); err != nil || len(built) == 0 {
+			return &st, err
+		}
+	}
+	for _, st := range installs {
+		st.script = forNewTable(st.script)
+		if err := s.apply(ctx, tx, st); err != nil {
+			return nil, err
+		}
+	}
+	return nil, nil
+}
+
+func (s *Schema) apply(ctx context.Context, tx pgx.Tx, st step) error {
+	if st.first() {
+		if _, err := tx.Exec(ctx, requireUTF8); err != nil {
+			return err
+		}
+	}
+	_, err := tx.Exec(ctx, s.SQL(st.script))
+	switch pg.Code(err) {
+	case "42P07", "42723": // a table or a function exists
+		return fmt.Errorf("%w: %s finds some of its names taken: restore the whole schema, or give Waybill one of its own: %w", ErrMismatch, st.file, err)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", st.file, err)
 	}
 	return nil
 }
 
-// Export returns each migration's SQL by file name. The names suit
-// golang-migrate, and the comments around the SQL are what goose needs.
-func (s *Schema) Export(components ...Component) (map[string]string, error) {
-	files := map[string]string{}
-	for _, component := range components {
-		for _, name := range component.fileNames() {
-			script, err := fs.ReadFile(component.Files, name)
-			if err != nil {
-				return nil, err
-			}
-			files[name[len("migrations/"):]] = "-- +goose Up\n-- +goose StatementBegin\n" + s.SQL(string(script)) + "-- +goose StatementEnd\n"
-		}
+// recordPresent records the steps whose tables and functions are all there, as
+// they are after a schema-only dump was loaded, or every table was truncated.
+func (s *Schema) recordPresent(ctx context.Context, tx pgx.Tx, steps []step) (recorded bool, err error) {
+	rows, _ := tx.Query(ctx, `
+		SELECT tablename::text FROM pg_tables WHERE schemaname = $1::text
+		UNION SELECT proname::text FROM pg_proc JOIN pg_namespace AS n ON n.oid = pronamespace WHERE nspname = $1::text`, s.name)
+	present, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil {
+		return false, err
 	}
-	return files, nil
+	for _, st := range steps {
+		objects := st.objects()
+		if len(objects) == 0 || slices.ContainsFunc(objects, func(name string) bool { return !slices.Contains(present, name) }) {
+			continue
+		}
+		if _, err := tx.Exec(ctx, s.SQL(st.lastLine())); err != nil {
+			return false, err
+		}
+		recorded = true
+	}
+	return recorded, nil
 }

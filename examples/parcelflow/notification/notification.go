@@ -99,9 +99,7 @@ func (s *Service) record(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[
 	if err != nil {
 		return err
 	}
-	draft := sendRequested.New(envelope.Key{Tenant: e.TenantID, Aggregate: e.AggregateID}, request)
-	draft.EventID = "confirm-" + e.EventID
-	_, err = s.writer.Append(ctx, tx, draft)
+	_, err = s.writer.Append(ctx, tx, sendRequested.New(envelope.Key{Tenant: e.TenantID, Aggregate: e.AggregateID}, request))
 	return err
 }
 

@@ -140,7 +140,8 @@ func TestRepublishSelectsPublishedEventsAndKeepsTheirIDs(t *testing.T) {
 			assert.Equal(t, first.Headers, again.Headers)
 		}
 	}
-	assert.Equal(t, 6, f.count(`waybill.audit WHERE action = 'republish' AND outcome = 'done' AND actor = 'ops'`))
+	assert.Equal(t, 6, f.count(`waybill.audit WHERE action = 'republish' AND outcome = 'requested' AND actor = 'ops'`))
+	assert.Len(t, f.outcomes(), 1+6, "the waive's, and each request's")
 	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Since: middle, Until: middle}})
 	assert.ErrorContains(t, err, "before its Until")
 }

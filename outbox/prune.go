@@ -109,8 +109,7 @@ func (t *term) maintain(stop, _ context.Context) error {
 			// Only as far as events have gone: without its repair, an event would be republished as a marker.
 			_, err = parked.Expire(stop, t.db.pool, t.db.schema, deadletter.RelayOwner, pass.began.Sub(pass.before)+time.Since(began))
 		}
-		err = errors.Join(healErr, err,
-			t.db.exec(stop, `DELETE FROM waybill.republishes WHERE finished_at < now() - $1::interval`, window))
+		err = errors.Join(healErr, err, t.db.forgetRepublishes(stop, window))
 		if err != nil && stop.Err() == nil {
 			t.config.Logger.WarnContext(stop, "outbox retention failed", "error", escaped.Text(err.Error()))
 		}

@@ -3,6 +3,7 @@ package outbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -52,13 +53,36 @@ type Publication struct {
 	Cause    deadletter.Cause `json:"cause,omitzero"`
 }
 
-// Publication returns the evidence of an event, or [ErrNotFound].
+// AmbiguousIDError means that several tenants or sources have an event with one ID.
+type AmbiguousIDError struct {
+	// Matches has the evidence of each, in the order of appending.
+	Matches []Publication
+}
+
+func (e *AmbiguousIDError) Error() string {
+	first, second := e.Matches[0].Event, e.Matches[1].Event
+	return fmt.Sprintf("%d events have the ID %q, such as those in %s and %s", len(e.Matches), first.EventID, first.Stream(), second.Stream())
+}
+
+// Publication returns the evidence of an event, or [ErrNotFound]. An ID is
+// unique only within a tenant and a source, so it can also fail with an
+// [*AmbiguousIDError], which has every match.
 func (a *Admin) Publication(ctx context.Context, actor, tenant, eventID string) (Publication, error) {
+	var matches []Publication
 	for found, err := range a.publications(ctx, actor, tenant, "eventId", eventID,
 		`SELECT position FROM waybill.events WHERE $1::text IN ('*', tenant_id) AND event_id = $2::text`) {
-		return found, err
+		if err != nil {
+			return Publication{}, err
+		}
+		matches = append(matches, found)
 	}
-	return Publication{}, ErrNotFound
+	switch len(matches) {
+	case 0:
+		return Publication{}, ErrNotFound
+	case 1:
+		return matches[0], nil
+	}
+	return Publication{}, &AmbiguousIDError{Matches: matches}
 }
 
 // Publications yields the evidence of every retained event about one

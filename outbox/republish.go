@@ -11,12 +11,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/internal/audit"
-	"github.com/parcelflow/waybill/internal/escaped"
 	"github.com/parcelflow/waybill/internal/pg"
-	"github.com/parcelflow/waybill/internal/retry"
 )
 
 // Selection picks published events. An empty field matches all.
@@ -51,17 +48,25 @@ type Republication struct {
 	Rejected  int64 `json:"rejected"`
 	// Failures counts the tries in a row that met an unavailable topic.
 	Failures int `json:"failures,omitzero"`
-
-	// remaining is the positions that are still to be looked at.
-	remaining span
+	// WaitingFor names those topics. The others go on without them.
+	WaitingFor []string `json:"waitingFor,omitempty"`
+	// Cancelled is set if [Admin.CancelRepublish] finished the request.
+	Cancelled bool `json:"cancelled,omitzero"`
 }
 
-const republicationColumns = `id::text, tenant_id, source, topic, aggregate_id, since, until, requested_at, finished_at,
-	events, published, rejected, failures, next_position, end_position`
+// republications selects the requests, each with the sum of its parts.
+const republications = `
+	SELECT id::text, tenant_id, source, topic, aggregate_id, since, until, requested_at, parts.finished_at,
+		events, parts.published, parts.rejected, parts.failures, parts.waiting_for, cancelled
+	FROM waybill.republishes JOIN (
+		SELECT coalesce(part_of, id) AS id, CASE WHEN every(finished_at IS NOT NULL) THEN max(finished_at) END AS finished_at,
+			sum(published)::int8 AS published, sum(rejected)::int8 AS rejected, max(failures) AS failures,
+			array_agg(topic ORDER BY topic) FILTER (WHERE failures > 0 AND topic <> '' AND finished_at IS NULL) AS waiting_for
+		FROM waybill.republishes GROUP BY 1) AS parts USING (id)`
 
 func scanRepublication(row pgx.CollectableRow) (r Republication, err error) {
 	err = row.Scan(&r.ID, &r.Tenant, &r.Source, &r.Topic, &r.Aggregate, pg.UTC(&r.Since), pg.UTC(&r.Until), pg.UTC(&r.RequestedAt), pg.UTC(&r.FinishedAt),
-		&r.Events, &r.Published, &r.Rejected, &r.Failures, &r.remaining.from, &r.remaining.to)
+		&r.Events, &r.Published, &r.Rejected, &r.Failures, &r.WaitingFor, &r.Cancelled)
 	return r, err
 }
 
@@ -100,7 +105,9 @@ func (s Selection) describe() string {
 // IDs, so a consumer that has applied one ignores it. An event that was waived
 // or erased goes as its marker. One that is pending or parked is left to its turn.
 //
-// The request is stored, and survives restarts. [Admin.Status] shows its progress.
+// The request is stored, and survives restarts. [Admin.Status] shows its
+// progress. A topic that fails is tried until [Admin.CancelRepublish], and
+// stops no other.
 func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, request RepublishRequest) (Republication, error) {
 	r := Republication{Selection: request.Selection}
 	r.Tenant = cmp.Or(r.Tenant, deadletter.AllTenants)
@@ -110,12 +117,13 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 	if err := cmp.Or(a.gate.Authorize(ctx, entry), r.check()); err != nil {
 		return Republication{}, err
 	}
+	var whole span
 	frontier, err := one(ctx, a.db, pgx.RowTo[int64], `SELECT frontier FROM waybill.checkpoint ORDER BY id DESC LIMIT 1`)
 	for rest := (span{0, frontier}); err == nil && rest.from < rest.to; {
 		var found []int64
 		if found, rest.from, err = a.db.selected(ctx, r.Selection, rest); len(found) > 0 {
 			r.Events += int64(len(found))
-			r.remaining = span{cmp.Or(r.remaining.from, found[0]), found[len(found)-1] + 1}
+			whole = span{cmp.Or(whole.from, found[0]), found[len(found)-1] + 1}
 		}
 	}
 	if err != nil || request.DryRun {
@@ -123,11 +131,15 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 	}
 	r.ID = uuid.NewString()
 	entry.Subject += ", as request " + r.ID
-	err = a.gate.Decide(ctx, entry, func(tx pgx.Tx) error {
-		return tx.QueryRow(ctx, a.db.schema.SQL(`
+	err = a.gate.Transact(ctx, func(tx pgx.Tx) error {
+		err := tx.QueryRow(ctx, a.db.schema.SQL(`
 			INSERT INTO waybill.republishes (tenant_id, source, topic, aggregate_id, since, until, id, next_position, end_position, events)
 			VALUES ($1::text, $2::text, $3::text, $4::text, $5::timestamptz, $6::timestamptz, $7::text::uuid, $8::int8, $9::int8, $10::int8)
-			RETURNING requested_at`), r.args(r.ID, r.remaining.from, r.remaining.to, r.Events)...).Scan(pg.UTC(&r.RequestedAt))
+			RETURNING requested_at`), r.args(r.ID, whole.from, whole.to, r.Events)...).Scan(pg.UTC(&r.RequestedAt))
+		if err != nil {
+			return err
+		}
+		return a.gate.Record(ctx, tx, entry, audit.Requested)
 	})
 	if err != nil {
 		return Republication{}, err
@@ -135,9 +147,49 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 	return r, nil
 }
 
+// CancelRepublish ends a request, and returns how far it came. What the relay is
+// sending at that moment still goes out. A request that has finished is returned
+// as it is. It takes the authority to republish for the request's tenant, and an
+// unknown ID is [deadletter.ErrDenied].
+func (a *Admin) CancelRepublish(ctx context.Context, decision deadletter.Decision, requestID string) (Republication, error) {
+	id, err := uuid.Parse(requestID)
+	if err != nil {
+		return Republication{}, audit.Invalid("%.64q is not the ID of a republish", requestID)
+	}
+	const byID = republications + ` WHERE id = $1::text::uuid`
+	r, err := one(ctx, a.db, scanRepublication, byID, id.String())
+	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return Republication{}, a.gate.Explain(ctx, err)
+	}
+	entry := audit.Entry[deadletter.Action]{
+		Actor: decision.Actor, Reason: decision.Reason, Action: deadletter.ActionRepublish, Tenant: r.Tenant, Subject: "cancel request " + id.String(),
+	}
+	if err := a.gate.Authorize(ctx, entry); err != nil || r.ID == "" {
+		return Republication{}, cmp.Or(err, deadletter.ErrDenied)
+	}
+	err = a.gate.Transact(ctx, func(tx pgx.Tx) error {
+		// The lock comes first, so that the update sees a part that the relay is just adding.
+		if _, err := tx.Exec(ctx, a.db.schema.SQL(`SELECT FROM waybill.republishes WHERE id = $1::text::uuid FOR UPDATE`), r.ID); err != nil {
+			return err
+		}
+		ended, err := tx.Exec(ctx, a.db.schema.SQL(`
+			UPDATE waybill.republishes SET cancelled = true, end_position = 0, due_at = NULL, finished_at = now()
+			WHERE $1::text::uuid IN (id, part_of) AND EXISTS (
+				SELECT FROM waybill.republishes WHERE $1::text::uuid IN (id, part_of) AND finished_at IS NULL)`), r.ID)
+		if err != nil || ended.RowsAffected() == 0 {
+			return err
+		}
+		return a.gate.Record(ctx, tx, entry, audit.Cancelled)
+	})
+	if err != nil {
+		return Republication{}, err
+	}
+	return one(ctx, a.db, scanRepublication, byID, r.ID)
+}
+
 // selected looks at the first rows of a span. It returns the positions of the
 // published events that match, and where to go on.
-func (db *database) selected(ctx context.Context, s Selection, within span) (positions []int64, next int64, err error) {
+func (db *database) selected(ctx context.Context, s Selection, within span, exceptTopics ...string) (positions []int64, next int64, err error) {
 	b := db.begin()
 	b.add(`
 		WITH piece AS (
@@ -146,105 +198,14 @@ func (db *database) selected(ctx context.Context, s Selection, within span) (pos
 		), matching AS (
 			SELECT position FROM piece
 			WHERE $1::text IN ('*', tenant_id) AND $2::text IN ('', source) AND $3::text IN ('', topic) AND $4::text IN ('', aggregate_id)
-				AND appended_at <@ tstzrange($5::timestamptz, $6::timestamptz)
+				AND appended_at <@ tstzrange($5::timestamptz, $6::timestamptz) AND topic <> ALL (coalesce($11::text[], '{}'))
 		)
 		SELECT coalesce((SELECT max(position) + 1 FROM piece), $8::int8), ARRAY(
 			SELECT position FROM matching
 			INTERSECT
 			SELECT block + unnest(offsets) FROM waybill.publications
 			WHERE block > (SELECT min(position) FROM matching) - $10::int8 AND block <= (SELECT max(position) FROM matching)
-			ORDER BY 1)`, s.args(within.from, within.to, maxReadRows, blockSize)...).QueryRow(into(&next, &positions))
+			ORDER BY 1)`, s.args(within.from, within.to, maxReadRows, blockSize, exceptTopics)...).QueryRow(into(&next, &positions))
 	err = b.commit(ctx)
 	return positions, next, err
-}
-
-// republish is the lane of operators' requests. It rests as long as it works,
-// which leaves the database and the broker to live events half of the time.
-func (t *term) republish(stop, ctx context.Context) error {
-	for wait := time.Duration(0); pause(stop, wait, t.wakeRepublish); {
-		began := time.Now()
-		worked, err := t.republishPiece(ctx)
-		if err != nil {
-			return err
-		}
-		if wait = time.Hour; worked {
-			wait = time.Since(began)
-		}
-	}
-	return nil
-}
-
-// republishPiece advances the request that has been due longest, if one is.
-func (t *term) republishPiece(ctx context.Context) (worked bool, err error) {
-	request, err := one(ctx, t.db, scanRepublication,
-		`SELECT `+republicationColumns+` FROM waybill.republishes WHERE due_at <= now() ORDER BY due_at LIMIT 1`)
-	if errors.Is(err, pgx.ErrNoRows) {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	positions, next, err := t.db.selected(ctx, request.Selection, request.remaining)
-	if err != nil {
-		return false, err
-	}
-	if request.Failures > 0 {
-		// Only the event that failed, or each try would repeat all that follow it.
-		positions = positions[:min(len(positions), 1)]
-	}
-	records, err := t.db.asPublished(ctx, positions)
-	if err != nil {
-		return false, err
-	}
-	if len(records) > 0 {
-		next = records[len(records)-1].position + 1
-	} else if len(positions) > 0 { // pruned meanwhile
-		next = positions[len(positions)-1] + 1
-	}
-	outage := t.publish(ctx, sending{records: records, repeat: request.ID})
-
-	// It goes on from the first event that must be tried again.
-	before := request.Published + request.Rejected
-	var failure error
-	for _, r := range records {
-		if err := r.result.Err; err != nil && !errors.Is(err, bus.ErrRejected) {
-			next, failure = r.position, err
-			break
-		}
-		if r.result.Err == nil {
-			request.Published++
-		} else {
-			request.Rejected++
-		}
-	}
-	failures, delay := 0, time.Duration(0)
-	if failure != nil && outage == nil && (unavailable(failure) || request.Published+request.Rejected == before) {
-		failures = request.Failures + 1
-		delay = retry.Delay(failures, firstRetryDelay, maxRetryDelay)
-		t.config.Logger.WarnContext(ctx, "outbox republish must wait", "request", request.ID, "error", escaped.Text(failure.Error()))
-	}
-	return true, cmp.Or(outage, t.db.exec(ctx, `
-		UPDATE waybill.republishes SET next_position = $3::int8, published = $4::int8, rejected = $5::int8, failures = $6::int4,
-			due_at = CASE WHEN $3::int8 < end_position THEN now() + $7::interval END,
-			finished_at = CASE WHEN $3::int8 >= end_position THEN now() END
-		WHERE id = $1::text::uuid AND next_position = $2::int8`,
-		request.ID, request.remaining.from, next, request.Published, request.Rejected, failures, delay))
-}
-
-// asPublished reads the first of some events in the form in which they went
-// out, which for one that was parked may be a repair or a marker.
-func (db *database) asPublished(ctx context.Context, positions []int64) ([]*record, error) {
-	if len(positions) == 0 {
-		return nil, nil
-	}
-	records, err := db.read(ctx, spansOf(positions), maxReadRows, "")
-	if err != nil {
-		return nil, err
-	}
-	letters, err := db.letters(ctx, mapped(records, (*record).letterID))
-	for i, r := range records {
-		if row := letters[r.letterID()]; row != nil && !r.erased && (row.State == deadletter.Waived || row.Repair != nil) {
-			records[i] = recordOf(row)
-		}
-	}
-	return records, err
 }

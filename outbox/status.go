@@ -105,9 +105,8 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 		SELECT count(*), min(appended_at), count(*) = $1::int4
 		FROM (SELECT appended_at FROM waybill.parked WHERE `+open+` LIMIT $1::int4) AS open`,
 		args...).QueryRow(into(&s.Parked, pg.UTC(&s.OldestParkedAt), &moreParked))
-	b.add(`
-		SELECT `+republicationColumns+` FROM waybill.republishes WHERE $1::text IN ('*', tenant_id)
-		ORDER BY finished_at DESC NULLS FIRST, requested_at LIMIT 20`, tenant).Query(pg.Into(&s.Republishes, scanRepublication))
+	b.add(republications+`
+		WHERE $1::text IN ('*', tenant_id) ORDER BY parts.finished_at DESC NULLS FIRST, requested_at LIMIT 20`, tenant).Query(pg.Into(&s.Republishes, scanRepublication))
 	// Without either row this fails, where the counts would say that all is well.
 	b.add(`SELECT clock_timestamp(), expires_at > clock_timestamp() FROM waybill.lease WHERE waybill.frontier() IS NOT NULL`).
 		QueryRow(into(pg.UTC(&s.At), &s.RelayLive))

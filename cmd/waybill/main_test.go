@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -116,6 +117,41 @@ func TestReconcileAndMend(t *testing.T) {
 	assert.Zero(t, s.Count("pauses")+s.Count("events"))
 	waybill(0, "drop fulfillment-v1 -y -r x")
 	assert.Zero(t, s.Count("consumers"))
+}
+
+func TestCancelARepublish(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.Append("tn-a", "ord-1", lettertest.Order{})
+	broker := membus.New()
+	relay, err := outbox.NewRelay(s.Pool, broker, outbox.RelayConfig{Schema: s.Schema, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	require.NoError(t, relay.Drain(t.Context()))
+	broker.SetFaults(membus.Faults{PublishError: func(bus.Message) error { return errors.New("no such topic") }})
+	waybill(4, "republish -y --wait 1ms")
+	require.NoError(t, relay.Drain(t.Context()))
+
+	cure := regexp.MustCompile(`(?s)cannot publish to orders.*waybill (republish cancel \S+)`).FindStringSubmatch(waybill(3, "status"))
+	require.NotEmpty(t, cure)
+	waybill(0, cure[1]+" --dry-run")
+	require.Equal(t, 1, s.Count("republishes WHERE finished_at IS NULL"))
+	assert.Contains(t, waybill(0, cure[1]+" --actor ann -r gone"), "The rest is cancelled")
+	assert.Zero(t, s.Count("republishes WHERE finished_at IS NULL"))
+	assert.Regexp(t, `ann .*republish.*cancelled.*gone`, waybill(0, "audit"))
+	assert.Contains(t, waybill(1, "republish cancel 00000000-0000-0000-0000-000000000000"), "has no republish")
+}
+
+func TestTraceDoesNotMixEventsThatShareAnID(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.Append("tn-a", "ord-1", lettertest.Order{})
+	s.Append("tn-b", "ord-2", lettertest.Order{})
+	s.Append("tn-b", "ord-3", lettertest.Order{})
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.events SET event_id = 'same', source = CASE aggregate_id WHEN 'ord-3' THEN 'depot' ELSE source END`)
+	assert.Contains(t, waybill(2, "trace same"), "3 events have this ID")
+	assert.Contains(t, waybill(3, "trace same -t tn-a"), "ord-1")
+	assert.Contains(t, waybill(2, "trace same -t tn-b"), "--tenant tn-b --source depot")
+	assert.Contains(t, waybill(3, "trace same -t tn-b --source depot"), "ord-3")
 }
 
 func TestMigrateAndDoctor(t *testing.T) {

@@ -110,7 +110,7 @@ func relayProblems(o *outbox.Status) (problems []problem) {
 			fmt.Sprintf("%s has appended and been open for %s, which keeps %s open.", who, age(o.At, b.Since), count(o.Holes, "hole")),
 			"Have its owner finish it. " + cure})
 	}
-	return problems
+	return append(problems, stuckRepublishes(o)...)
 }
 
 func consumerProblems(consumers []inbox.Status) (problems []problem) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -24,10 +25,15 @@ type sighting struct {
 	Unseen []string `json:"unseen,omitempty"`
 
 	consumers []inbox.Status
+	// owners has whose event each record is about.
+	owners []owner
 }
 
+// owner is what an event ID is unique within. Empty text is unknown, or matches all.
+type owner struct{ tenant, source string }
+
 func (a *app) traceCommand() *cobra.Command {
-	var tenant string
+	var only owner
 	cmd := command("trace EVENT_ID", "Follow one event through the given databases\n\nIt exits with 3 if the event has not arrived everywhere.",
 		cobra.ExactArgs(1), func(ctx context.Context, args []string) error {
 			databases, err := a.all(ctx)
@@ -36,9 +42,12 @@ func (a *app) traceCommand() *cobra.Command {
 			}
 			path := make([]sighting, len(databases))
 			for i, db := range databases {
-				if path[i], err = a.sight(ctx, db, tenant, args[0]); err != nil {
+				if path[i], err = a.sight(ctx, db, only, args[0]); err != nil {
 					return fmt.Errorf("database %s: %w", db.name, err)
 				}
+			}
+			if owners := ownersOf(path); len(owners) > 1 {
+				return usage("%d events have this ID. Choose one: %s", len(owners), strings.Join(owners[:min(len(owners), screenRows)], ", or "))
 			}
 			origin, topic := originOf(path)
 			for i := range path {
@@ -56,27 +65,67 @@ func (a *app) traceCommand() *cobra.Command {
 			}
 			return attentionIf(!complete)
 		})
-	tenantFlag(cmd, &tenant)
+	tenantFlag(cmd, &only.tenant)
+	cmd.Flags().StringVar(&only.source, "source", "", "only this producing service")
 	return cmd
 }
 
-func (a *app) sight(ctx context.Context, db *database, tenant, eventID string) (s sighting, err error) {
+func (a *app) sight(ctx context.Context, db *database, only owner, eventID string) (s sighting, err error) {
 	s.Database = db.name
-	if db.has(partOutbox) {
-		if found, err := db.outbox.Publication(ctx, a.actor, tenant, eventID); err == nil {
-			s.Publication = &found
-		} else if !errors.Is(err, outbox.ErrNotFound) {
-			return s, err
+	publications, err := a.publicationsOf(ctx, db, only.tenant, eventID)
+	if err != nil {
+		return s, err
+	}
+	for _, p := range publications {
+		if only.source == "" || only.source == p.Event.Source {
+			s.Publication, s.owners = &p, append(s.owners, owner{p.Event.TenantID, p.Event.Source})
 		}
 	}
-	listing, err := db.registry.List(ctx, a.actor, deadletter.Filter{Tenant: tenant, EventID: eventID}, deadletter.Page{Limit: 1000})
+	filter := deadletter.Filter{Tenant: only.tenant, Source: only.source, EventID: eventID}
+	listing, err := db.registry.List(ctx, a.actor, filter, deadletter.Page{Limit: 1000})
+	for _, l := range listing.Letters {
+		s.owners = append(s.owners, owner{l.Stream.Tenant, l.Stream.Source})
+	}
 	if s.Letters = listing.Letters; err != nil || !db.has(partInbox) {
 		return s, err
 	}
-	if s.Receipts, err = db.inbox.Receipts(ctx, a.actor, tenant, eventID); err == nil {
-		s.consumers, err = db.inbox.Status(ctx, a.actor, tenant)
+	receipts, err := db.inbox.Receipts(ctx, a.actor, only.tenant, eventID)
+	if err != nil {
+		return s, err
 	}
+	for _, r := range receipts {
+		if only.source == "" || only.source == r.Source {
+			s.Receipts, s.owners = append(s.Receipts, r), append(s.owners, owner{r.TenantID, r.Source})
+		}
+	}
+	s.consumers, err = db.inbox.Status(ctx, a.actor, only.tenant)
 	return s, err
+}
+
+func (a *app) publicationsOf(ctx context.Context, db *database, tenant, eventID string) ([]outbox.Publication, error) {
+	if !db.has(partOutbox) {
+		return nil, nil
+	}
+	found, err := db.outbox.Publication(ctx, a.actor, tenant, eventID)
+	if several, ok := errors.AsType[*outbox.AmbiguousIDError](err); ok {
+		return several.Matches, nil
+	} else if errors.Is(err, outbox.ErrNotFound) {
+		return nil, nil
+	}
+	return []outbox.Publication{found}, err
+}
+
+// ownersOf returns the flags that choose each of the events that were seen.
+func ownersOf(path []sighting) (flags []string) {
+	for _, s := range path {
+		for _, o := range s.owners {
+			if o.tenant != "" && o.source != "" {
+				flags = append(flags, "--tenant "+shellWord(o.tenant)+" --source "+shellWord(o.source))
+			}
+		}
+	}
+	slices.Sort(flags)
+	return slices.Compact(flags)
 }
 
 func originOf(path []sighting) (description, topic string) {

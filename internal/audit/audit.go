@@ -49,6 +49,7 @@ const (
 	Denied    = "denied"
 	Requested = "requested"
 	Done      = "done"
+	Cancelled = "cancelled"
 	// Unmarked is a waive whose marker the broker rejected, which leaves consumers a gap.
 	Unmarked = "waived without a marker"
 )
@@ -135,15 +136,17 @@ func (g *Gate[Action]) Decide(ctx context.Context, entry Entry[Action], act func
 	if err := g.Authorize(ctx, entry); err != nil {
 		return err
 	}
-	return pgx.BeginTxFunc(ctx, g.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, pg.PlainOutput); err != nil {
-			return err
-		}
+	return g.Transact(ctx, func(tx pgx.Tx) error {
 		if err := act(tx); err != nil {
 			return err
 		}
 		return g.Record(ctx, tx, entry, Done)
 	})
+}
+
+// Transact runs act at READ COMMITTED and with [pg.PlainOutput], whatever the defaults.
+func (g *Gate[Action]) Transact(ctx context.Context, act func(pgx.Tx) error) error {
+	return pgx.BeginTxFunc(ctx, g.Pool, pgx.TxOptions{BeginQuery: `BEGIN ISOLATION LEVEL READ COMMITTED; ` + pg.PlainOutput}, act)
 }
 
 // Execer is a pool or a transaction.

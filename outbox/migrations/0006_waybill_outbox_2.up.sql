@@ -60,6 +60,7 @@ ALTER TABLE waybill.republishes
   ADD COLUMN part_of      uuid REFERENCES waybill.republishes ON DELETE CASCADE,
   ADD COLUMN topics_apart text[] NOT NULL DEFAULT '{}', -- those that have a part
   ADD COLUMN cancelled    bool NOT NULL DEFAULT false;
+CREATE INDEX republishes_parts ON waybill.republishes (part_of) WHERE part_of IS NOT NULL;
 
 -- Relays now add parts, and operators cancel. Only their roles could delete a request.
 DO $waybill$

@@ -181,7 +181,7 @@ func addEvidence(b *batch, checkpoint int64, lists [][]acceptance) {
 			}
 			r.offsets = append(r.offsets, int16(offset))
 			r.ages = append(r.ages, int32(min(now.Sub(a.at), maxAge).Microseconds()))
-			r.brokerIDs = append(r.brokerIDs, escaped.Text(a.brokerID))
+			r.brokerIDs = append(r.brokerIDs, escaped.ASCII(a.brokerID))
 		}
 	}
 	for block, r := range blocks {

@@ -22,6 +22,15 @@ func Text(text string) string {
 	return strings.ReplaceAll(strings.ToValidUTF8(text, "\uFFFD"), "\x00", "\uFFFD")
 }
 
+// ASCII is [Text] for an ID, in characters that every database encoding has.
+func ASCII(id string) string {
+	foreign := func(r rune) bool { return r >= utf8.RuneSelf }
+	if id = Text(id); strings.ContainsFunc(id, foreign) {
+		return Visible(id, foreign)
+	}
+	return id
+}
+
 type storedMessage struct {
 	ID      string            `json:"id,omitempty"`
 	Topic   string            `json:"topic,omitempty"`

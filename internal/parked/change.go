@@ -9,6 +9,7 @@ import (
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/escaped"
 	"github.com/parcelflow/waybill/internal/letter"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
@@ -56,7 +57,7 @@ func (c *Change) QueueUnlessParked(batch *pgx.Batch, s *schema.Schema) {
 }
 
 // What is erased is stored without its content, and with a request to waive it.
-const insertSQL = `
+var insertSQL = `
 	INSERT INTO waybill.parked (id, state, cause, due_at, line, turn,
 		source, topic, tenant_id, aggregate_id, sequence, closes_stream, event_id, event_type, event_version,
 		trace_id, appended_at, expected_sequence, attempts, deferrals, crashes, history, closed_at,
@@ -65,8 +66,8 @@ const insertSQL = `
 		CASE WHEN erased AND open THEN clock_timestamp() ELSE clock_timestamp() + $4::interval END, $5::uuid, $6::int8,
 		$7::text, $8::text, $9::text, $10::text, $11::int8, $12::bool, $13::text, $14::text, $15::int4,
 		CASE WHEN erased THEN '' ELSE $16::text END, $17::timestamptz, $18::int8, $19::int4, $20::int4, $21::int4,
-		CASE WHEN $22::text IS NULL OR erased THEN '[]'
-			ELSE jsonb_build_array(jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', $22::text)) END,
+		CASE WHEN $22::bytea IS NULL OR erased THEN '[]'
+			ELSE jsonb_build_array(jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', ` + pg.StorableText("$22") + `)) END,
 		CASE WHEN NOT open THEN clock_timestamp() END,
 		$23::text, $24::bytea, CASE WHEN NOT erased THEN $25::text END, CASE WHEN NOT erased THEN $26::bytea END,
 		CASE WHEN erased AND open THEN 'waive' END
@@ -74,16 +75,16 @@ const insertSQL = `
 		LATERAL (SELECT $2::text NOT IN ('resolved', 'waived') AS open) AS state`
 
 // A request stays while its event runs, so that its outcome is the run's.
-const updateSQL = `
+var updateSQL = `
 	UPDATE waybill.parked SET revision = revision + 1, state = $2::text, cause = $3::text,
 		due_at = clock_timestamp() + $4::interval, line = $5::uuid, turn = $6::int8,
 		source = $7::text, topic = $8::text, tenant_id = $9::text, aggregate_id = $10::text,
 		sequence = $11::int8, closes_stream = $12::bool, event_id = $13::text, event_type = $14::text,
 		event_version = $15::int4, trace_id = $16::text, appended_at = $17::timestamptz,
 		expected_sequence = $18::int8, attempts = $19::int4, deferrals = $20::int4, crashes = $21::int4,
-		history = CASE WHEN $22::text IS NULL THEN history
+		history = CASE WHEN $22::bytea IS NULL THEN history
 			ELSE CASE WHEN jsonb_array_length(history) < 25 THEN history ELSE history - 1 END
-				|| jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', $22::text) END,
+				|| jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', ` + pg.StorableText("$22") + `) END,
 		closed_at = CASE WHEN $2::text IN ('resolved', 'waived') THEN coalesce(closed_at, clock_timestamp()) END,
 		request = CASE WHEN $2::text = 'retrying' AND $3::text = 'RUNNING' THEN request END
 	WHERE id = $1::uuid`
@@ -98,9 +99,9 @@ func (c *Change) args() []any {
 	if r.InLine {
 		line = UUID(r.Line())
 	}
-	var failure pgtype.Text
+	var failure []byte
 	if c.Failure != nil {
-		failure = pgtype.Text{String: escaped.Text(c.Failure.Error()), Valid: true}
+		failure = []byte(escaped.Text(c.Failure.Error()))
 	}
 	return []any{
 		UUID(r.ID), string(r.State), string(r.Cause), dueIn, line, r.Turn,

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -22,6 +23,9 @@ var (
 	ErrNotMigrated = schema.ErrMismatch
 	// ErrNoConsumer means that no consumer of that name has run on this database.
 	ErrNoConsumer = errors.New("no such consumer")
+	// ErrAlreadyApplied means that [Admin.Move] would go back over an event that
+	// has had its turn. To apply history again, use a new consumer name.
+	ErrAlreadyApplied = errors.New("cannot move back over an event that has had its turn")
 )
 
 // Admin is the operator's view of an inbox. It needs no running consumer.
@@ -49,16 +53,20 @@ func (a *Admin) sql(statement string) string { return a.gate.Schema.SQL(statemen
 // decide carries out a decision about one consumer.
 func (a *Admin) decide(ctx context.Context, consumer string, entry auditEntry, act func(pgx.Tx) error) error {
 	return a.gate.Explain(ctx, a.gate.Decide(ctx, entry, func(tx pgx.Tx) error {
-		var exists bool
-		err := tx.QueryRow(ctx, a.sql(`SELECT EXISTS (SELECT FROM waybill.consumers WHERE name = $1::text)`), consumer).Scan(&exists)
-		if err == nil && !exists {
-			return fmt.Errorf("%w: %q", ErrNoConsumer, consumer)
-		}
-		if err != nil {
+		if err := a.requireConsumer(ctx, tx, consumer); err != nil {
 			return err
 		}
 		return act(tx)
 	}))
+}
+
+func (a *Admin) requireConsumer(ctx context.Context, tx pgx.Tx, consumer string) error {
+	var exists bool
+	err := tx.QueryRow(ctx, a.sql(`SELECT EXISTS (SELECT FROM waybill.consumers WHERE name = $1::text)`), consumer).Scan(&exists)
+	if err == nil && !exists {
+		return fmt.Errorf("%w: %q", ErrNoConsumer, consumer)
+	}
+	return err
 }
 
 func entryFor(decision deadletter.Decision, action deadletter.Action, tenant, subject string) auditEntry {
@@ -99,7 +107,21 @@ func (a *Admin) Resume(ctx context.Context, decision deadletter.Decision, consum
 // Move forward past events that are gone for good; parked ones must be waived
 // instead. Move back after a producer was restored to an earlier point: the
 // forks above the new position are then applied in order.
+//
+// No event takes effect twice, so the stream would wait for ever at one that
+// has. Move therefore goes back over such an event only if a fork is there to
+// be number to+1. Otherwise it fails with [ErrAlreadyApplied].
 func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer string, stream envelope.Stream, to int64) error {
+	return a.move(ctx, decision, consumer, stream, to, false)
+}
+
+// MoveAfterRestore is [Admin.Move] on the caller's word that the producer was
+// restored, and will give the numbers above to out again. It needs no fork.
+func (a *Admin) MoveAfterRestore(ctx context.Context, decision deadletter.Decision, consumer string, stream envelope.Stream, to int64) error {
+	return a.move(ctx, decision, consumer, stream, to, true)
+}
+
+func (a *Admin) move(ctx context.Context, decision deadletter.Decision, consumer string, stream envelope.Stream, to int64, restored bool) error {
 	if err := cmp.Or(audit.NeedReason(deadletter.ActionMove, decision.Reason), checkStream(stream)); err != nil {
 		return err
 	}
@@ -129,10 +151,32 @@ func (a *Admin) Move(ctx context.Context, decision deadletter.Decision, consumer
 			}
 			return fmt.Errorf("event %d of %s is parked, not gone: move to %d, or waive it", skipped, stream, skipped-1)
 		})
+		if !restored {
+			a.queueRefuseApplied(batch, line, stream, to)
+		}
 		batch.Queue(a.sql(`
 			UPDATE waybill.parked SET due_at = now() WHERE line = $1::uuid AND cause = 'SEQUENCE_FORK' AND turn > $2::int8`), parked.UUID(line), to)
 		queueWake(batch, a.gate.Schema, line, to)
 		return tx.SendBatch(ctx, batch).Close()
+	})
+}
+
+// queueRefuseApplied follows the statement that has moved the position.
+func (a *Admin) queueRefuseApplied(batch *pgx.Batch, line uuid.UUID, stream envelope.Stream, to int64) {
+	batch.Queue(a.sql(`
+		SELECT coalesce(max(sequence), 0) FROM waybill.receipts
+		WHERE line = $1::uuid AND sequence > 0 AND sequence > $2::int8
+			AND sequence <= (SELECT previous_sequence FROM waybill.positions WHERE line = $1::uuid)
+			AND NOT EXISTS (
+				SELECT FROM waybill.parked WHERE line = $1::uuid AND turn = $2::int8 + 1 AND cause = 'SEQUENCE_FORK' AND state <> 'waived')`),
+		parked.UUID(line), to,
+	).QueryRow(func(row pgx.Row) error {
+		var applied int64
+		if err := row.Scan(&applied); err != nil || applied == 0 {
+			return err
+		}
+		return fmt.Errorf("%w: event %d of %s would be a duplicate if it came again, and the stream would wait at it for ever",
+			ErrAlreadyApplied, applied, stream)
 	})
 }
 
@@ -149,24 +193,45 @@ func (a *Admin) Drop(ctx context.Context, decision deadletter.Decision, consumer
 	if err := audit.NeedReason(deadletter.ActionDrop, decision.Reason); err != nil {
 		return err
 	}
-	err := a.decide(ctx, consumer, entryFor(decision, deadletter.ActionDrop, "", "consumer "+consumer), func(tx pgx.Tx) error {
-		var running bool
-		err := tx.QueryRow(ctx, a.sql(`
-			SELECT EXISTS (SELECT FROM waybill.replicas WHERE consumer = $1::text AND seen_at > now() - $2::interval)`),
-			consumer, pg.Timeout).Scan(&running)
-		if running {
-			return fmt.Errorf("consumer %q is running: stop all its replicas first", consumer)
-		}
+	entry := entryFor(decision, deadletter.ActionDrop, "", "consumer "+consumer)
+	if err := a.gate.Authorize(ctx, entry); err != nil {
 		return err
+	}
+	err := a.gate.Transact(ctx, func(tx pgx.Tx) error {
+		if err := a.requireStopped(ctx, tx, consumer); err != nil {
+			return err
+		}
+		return a.gate.Record(ctx, tx, entry, audit.Requested)
 	})
-	// The consumer's own row goes last, so that an unfinished drop can be repeated.
 	for _, rows := range [][2]string{
-		{"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"},
-		{"pauses", "consumer"}, {"replicas", "consumer"}, {"consumers", "name"},
+		{"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"}, {"pauses", "consumer"}, {"replicas", "consumer"},
 	} {
 		if err == nil {
 			err = a.deleteAll(ctx, "waybill."+rows[0], rows[1], consumer)
 		}
+	}
+	if err != nil {
+		return a.gate.Explain(ctx, err)
+	}
+	// The consumer's own row goes last, so that an unfinished drop can be repeated.
+	return a.gate.Transact(ctx, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, a.sql(`DELETE FROM waybill.consumers WHERE name = $1::text`), consumer); err != nil {
+			return err
+		}
+		return a.gate.Record(ctx, tx, entry, audit.Done)
+	})
+}
+
+func (a *Admin) requireStopped(ctx context.Context, tx pgx.Tx, consumer string) error {
+	if err := a.requireConsumer(ctx, tx, consumer); err != nil {
+		return err
+	}
+	var running bool
+	err := tx.QueryRow(ctx, a.sql(`
+		SELECT EXISTS (SELECT FROM waybill.replicas WHERE consumer = $1::text AND seen_at > now() - $2::interval)`),
+		consumer, pg.Timeout).Scan(&running)
+	if running {
+		return fmt.Errorf("consumer %q is running: stop all its replicas first", consumer)
 	}
 	return err
 }
@@ -213,7 +278,8 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request
 	}, a.sql(`SELECT name, keep_receipts, keep_closed_letters FROM waybill.consumers ORDER BY name`))
 	step := countPrunable
 	if !request.DryRun && err == nil {
-		step, err = prune, a.gate.Record(ctx, a.gate.Pool, entry, audit.Done)
+		// First, since each batch commits by itself.
+		step, err = prune, a.gate.Record(ctx, a.gate.Pool, entry, audit.Requested)
 	}
 	for _, c := range consumers {
 		if err != nil {
@@ -222,6 +288,10 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request
 		var pruned Pruned
 		pruned, err = step(ctx, a.gate.Pool, a.gate.Schema, c.consumer, c.Retention)
 		total = Pruned{total.Receipts + pruned.Receipts, total.Positions + pruned.Positions, total.Letters + pruned.Letters}
+	}
+	if !request.DryRun && err == nil {
+		entry.Subject += fmt.Sprintf(": %d receipts, %d positions and %d letters removed", total.Receipts, total.Positions, total.Letters)
+		err = a.gate.Record(ctx, a.gate.Pool, entry, audit.Done)
 	}
 	return total, a.gate.Explain(ctx, err)
 }

@@ -1,6 +1,7 @@
 package inbox_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -81,6 +82,61 @@ func TestMoveBackAppliesTheForks(t *testing.T) {
 	w.drain(c)
 	assert.Equal(t, []string{"new 2", "new 3", "new 4"}, w.effects("new"))
 	assert.Empty(t, w.open())
+}
+
+func TestMoveBackOverAnAppliedEventIsRefused(t *testing.T) {
+	w := newWorld(t)
+	c, stream := w.consumer(inbox.Config{}), streamOf("tn-a/o0")
+	w.apply(c, grid("tn-a", 1, 3)...)
+	require.ErrorIs(t, w.admin.Move(w.ctx, operator, "fulfillment", stream, 2), inbox.ErrAlreadyApplied)
+	assert.Zero(t, w.count(`$.audit`))
+	w.expect(c, msg("tn-a/o0#4"), "applied")
+
+	w.expect(c, msg("tn-a/o0#4", withID("new 4")), "quarantined SEQUENCE_FORK")
+	require.ErrorIs(t, w.admin.Move(w.ctx, operator, "fulfillment", stream, 2), inbox.ErrAlreadyApplied, "nothing would be number 3")
+	assert.Equal(t, 4, w.position("tn-a/o0"))
+}
+
+func TestMoveBackUndoesAMoveForward(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{})
+	w.expect(c, msg("tn-a/o#1"), "applied")
+	for _, to := range []int64{9, 1} {
+		require.NoError(t, w.admin.Move(w.ctx, operator, "fulfillment", streamOf("tn-a/o"), to))
+	}
+	w.expect(c, msg("tn-a/o#2"), "applied")
+}
+
+func TestMoveAfterRestoreNeedsNoFork(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{})
+	w.apply(c, grid("tn-a", 1, 3)...)
+	require.NoError(t, w.admin.MoveAfterRestore(w.ctx, operator, "fulfillment", streamOf("tn-a/o0"), 1))
+	w.expect(c, msg("tn-a/o0#2", withID("new 2")), "applied")
+}
+
+func TestPruneAndDropAreAuditedAsDoneOnlyOnceTheyAre(t *testing.T) {
+	w := newWorld(t)
+	w.apply(w.consumer(inbox.Config{}), msg("tn-a/o#1", appendedAt(longAgo)))
+	w.exec(`
+		UPDATE $.receipts SET applied_at = appended_at;
+		CREATE TABLE $.obstacle (event_id text, consumer text, tenant_id text, source text,
+			FOREIGN KEY (event_id, consumer, tenant_id, source) REFERENCES $.receipts);
+		INSERT INTO $.obstacle SELECT event_id, consumer, tenant_id, source FROM $.receipts`)
+	both := func() (pruneErr, dropErr error) {
+		_, pruneErr = w.admin.Prune(w.ctx, operator, inbox.PruneRequest{})
+		return pruneErr, w.admin.Drop(w.ctx, operator, "fulfillment")
+	}
+	const trail = `SELECT action || ' ' || outcome FROM $.audit ORDER BY id`
+
+	pruneErr, dropErr := both()
+	require.Error(t, pruneErr)
+	require.Error(t, dropErr)
+	assert.Equal(t, []string{"prune requested", "drop requested"}, w.texts(trail))
+
+	w.exec(`DROP TABLE $.obstacle`)
+	require.NoError(t, errors.Join(both()))
+	assert.Equal(t, []string{"prune requested", "prune done", "drop requested", "drop done"}, w.texts(trail)[2:])
 }
 
 func TestDropRemovesOneConsumer(t *testing.T) {

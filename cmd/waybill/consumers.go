@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -94,10 +95,12 @@ func (a *app) moveCommand() *cobra.Command {
 	c := &change{app: a}
 	var stream envelope.Stream
 	var to int64
+	var restored bool
 	cmd := c.consumerCommand("move", `Set a consumer's position in one stream
 
 Move forward past events that are gone for good. Move back after the producer
-was restored to an earlier point: its new events are then applied.`,
+was restored to an earlier point: its new events are then applied. A move never
+makes an event take effect again.`,
 		func(ctx context.Context, admin *inbox.Admin, s inbox.Status) (consumerChange, error) {
 			from, err := admin.Positions(ctx, a.actor, s.Consumer, stream)
 			if err != nil {
@@ -105,11 +108,21 @@ was restored to an earlier point: its new events are then applied.`,
 			}
 			return consumerChange{
 				plan{Would: fmt.Sprintf("move %s from %d to %d in %s", s.Consumer, from[0].LastSequence, to, stream)},
-				func() error { return admin.Move(ctx, c.decision(), s.Consumer, stream, to) },
+				func() error {
+					if restored {
+						return admin.MoveAfterRestore(ctx, c.decision(), s.Consumer, stream, to)
+					}
+					err := admin.Move(ctx, c.decision(), s.Consumer, stream, to)
+					if errors.Is(err, inbox.ErrAlreadyApplied) {
+						return fmt.Errorf("%w. To apply history again, use a new consumer name. If the producer was restored, add --after-restore", err)
+					}
+					return err
+				},
 			}, nil
 		})
 	streamFlags(cmd, &stream.Source, &stream.Topic, &stream.Tenant, &stream.Aggregate)
 	cmd.Flags().Int64Var(&to, "to", 0, "the last `sequence` that counts as applied")
+	cmd.Flags().BoolVar(&restored, "after-restore", false, "the producer was restored, and will use the later numbers again: move back before any fork shows")
 	requireFlags(cmd, "source", "topic", "tenant", "aggregate", "to")
 	c.flags(cmd, true)
 	return cmd

@@ -96,7 +96,10 @@ func TestReconcileAndMend(t *testing.T) {
 	assert.Regexp(t, `(?s)appended.*applied`, waybill(0, "trace "+id))
 	assert.Contains(t, waybill(0, "republish -y --wait 1m"), "1 of 1")
 	stopConsumer()
-	waybill(0, "move fulfillment-v1 --source order-service --topic orders -t tn-a --aggregate ord-1 --to 5 -y -r x")
+	const move = "move fulfillment-v1 --source order-service --topic orders -t tn-a --aggregate ord-1 -y -r x --to "
+	assert.Contains(t, waybill(1, move+"0"), "add --after-restore")
+	waybill(0, move+"0 --after-restore")
+	waybill(0, move+"5")
 	assert.Contains(t, waybill(3, "reconcile"), "0 level, 0 behind, 1 ahead")
 	pgtest.Exec(t, s.Pool, `SET LOCAL search_path = `+s.Schema+`; DELETE FROM positions; UPDATE streams SET closed = true`)
 	waybill(3, "reconcile --grace 0")

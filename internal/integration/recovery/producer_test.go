@@ -38,7 +38,7 @@ func TestF49_RestoredProducerForksUntilAMoveOrAWaive(t *testing.T) {
 	consumer.Move("a", 7)
 	consumer.AwaitLetters(slices.Concat(rig.IDs("b%d-new SEQUENCE_FORK", 8, 10), rig.IDs("b%d-new BEHIND", 11, 12))...)
 	consumer.WaiveAll(deadletter.SequenceFork)
-	consumer.Move("c", 0) // before it forks
+	require.NoError(t, consumer.Inbox.MoveAfterRestore(t.Context(), rig.Operator, rig.Consumer, rig.Stream("c"), 0)) // before it forks
 	restored.Append("c1-new")
 	restored.Publish(broker)
 	want := slices.Concat(rig.IDs("a%d", 1, 10), rig.IDs("a%d-new", 8, 12),

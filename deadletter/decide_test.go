@@ -270,8 +270,8 @@ func TestF30_RegistryInEveryQueryMode(t *testing.T) {
 			assert.Len(t, e.History, 1)
 			assert.EqualValues(t, 1, must(s.Registry.ReplayAll(ctx, by(operator), filter, deadletter.BulkOptions{}))(t).Requested)
 			for _, dryRun := range []bool{true, false} {
-				erased := must(s.Registry.Erase(ctx, by(operator), deadletter.Erasure{Tenant: tenant, DryRun: dryRun}))(t)
-				assert.Equal(t, deadletter.Erased{Letters: 2, Events: 1}, erased)
+				erased := must(s.Registry.Erase(ctx, by(operator), deadletter.Erasure{Tenant: tenant, DropUnapplied: true, DryRun: dryRun}))(t)
+				assert.Equal(t, counts{Letters: 2, Events: 1}, countsOf(erased))
 			}
 			s.RunConsumer()
 			assert.Equal(t, "waived", await(t, s, ticket).Outcome)

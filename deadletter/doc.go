@@ -37,8 +37,9 @@
 //
 // # Erasure
 //
-// [Registry.Erase] removes a tenant's or an aggregate's payloads from the
-// outbox and the letters of one database. Call it on each database.
+// [EraseAcross] removes a tenant's or an aggregate's payloads from the outboxes
+// and the inboxes of several databases, and [Registry.Erase] from one. Neither
+// drops an event that has not taken effect, unless told to.
 //
 // # Metrics
 //

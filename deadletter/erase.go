@@ -1,175 +1,271 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/audit"
-	"github.com/parcelflow/waybill/internal/parked"
-	"github.com/parcelflow/waybill/internal/pg"
-	"github.com/parcelflow/waybill/internal/retry"
+	"github.com/parcelflow/waybill/internal/handling"
 )
 
-// Erasure says whose data to remove.
-type Erasure struct {
-	// Tenant is required, and cannot be [AllTenants].
-	Tenant string
-	// Aggregate narrows the erasure to one aggregate, in every topic. The
-	// default is the whole tenant.
-	Aggregate string
-	// DryRun only counts.
-	DryRun bool
+// Erase is [EraseAcross] for this database alone. To erase another one later
+// with the same cut-off, pass on the result's ID, Source and Topic.
+func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure) (Erased, error) {
+	erased, err := EraseAcross(ctx, decision, erasure, r)
+	return erased[0], err
 }
 
-// Erased counts what lost its content, or would in a dry run.
-type Erased struct {
-	Letters int64 `json:"letters"`
-	// Events counts the outbox's, if the database has one.
-	Events int64 `json:"events"`
-}
-
-// Erase removes the payloads, headers, trace IDs and error text of a tenant's or
-// an aggregate's events so far from this database, and keeps late redeliveries
-// of them from being stored or applied. Later events are not affected. An open
-// letter is waived, and an unpublished event goes out as a marker, so that no
-// stream is left waiting. The decision must have a reason.
+// EraseAcross removes the payloads, headers, trace IDs and error text of a
+// tenant's or an aggregate's events so far from each registry's database. It
+// returns a result for each, even with an error. The decision must have a reason.
+//
+// It first fixes a cut-off by the producer's clock, and waits out the
+// transactions that have appended. Later events are not affected. It then waits
+// for the earlier ones to take effect, and fails with an [UnappliedError] if any
+// is still pending, parked, or missing at a consumer in these databases. It
+// fails with an [AmbiguousError] or [ErrNothingToErase] if the erasure names too
+// much or nothing, and with [ErrInvalid] inside a transactional handler.
+//
+// A late copy of an erased event is neither stored nor applied. A consumer's
+// database that is erased without its producer's cannot know what is still on
+// its way, so it does apply events that it has never seen.
 //
 // Tenant, aggregate and event IDs stay, with types, times and digests: they are
-// what keeps a stream in order and recognises a redelivery.
+// what keeps a stream in order and recognises a redelivery. A malformed letter
+// whose tenant is unknown, or whose aggregate is if one is named, is not found.
 //
-// Erase is safe to repeat, and must be repeated after an error. It cannot find
-// a malformed letter whose tenant, or whose aggregate if one is named, is unknown.
-func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure) (Erased, error) {
-	if erasure.Tenant == "" || erasure.Tenant == AllTenants {
-		return Erased{}, audit.Invalid("an erasure must name one tenant")
-	}
-	filter := Filter{Tenant: erasure.Tenant, Aggregate: erasure.Aggregate}
-	entry := audit.Entry[Action]{
-		Actor: decision.Actor, Reason: decision.Reason, Action: ActionErase, Tenant: erasure.Tenant, Subject: filter.String(),
-	}
-	if err := r.gate.Authorize(ctx, entry); err != nil {
-		return Erased{}, err
-	}
-	args, err := filter.args()
-	if err != nil {
-		return Erased{}, err
-	}
-	if erasure.DryRun {
-		return r.countErasable(ctx, args)
-	}
-	if err := audit.NeedReason(ActionErase, decision.Reason); err != nil {
-		return Erased{}, err
-	}
-	if args["erased_at"], err = r.bury(ctx, erasure, entry); err != nil {
-		return Erased{}, err
-	}
-	var erased Erased
-	if err = r.erasable(args).run(ctx, func(count int) { erased.Letters += int64(count) }); err == nil {
-		erased.Events, err = r.walkOutbox(ctx, eraseEventsSQL, args)
-	}
-	if err != nil {
-		return erased, fmt.Errorf("the erasure is not complete, so run it again: %w", err)
-	}
-	return erased, r.gate.Record(ctx, r.pool, entry, OutcomeDone)
-}
-
-// bury writes the tombstone. Its lock waits out the transactions that saw
-// none, and makes new ones wait, so it is only ever asked for briefly.
-func (r *Registry) bury(ctx context.Context, erasure Erasure, entry audit.Entry[Action]) (time.Time, error) {
-	const tries, lockNotAvailable, deadlock = 30, "55P03", "40P01"
-	for try := 1; ; try++ {
-		patience := retry.Delay(try, 50*time.Millisecond, 2*time.Second)
-		erasedAt, err := r.tryBury(ctx, erasure, entry, patience)
-		if code := pg.Code(err); code != lockNotAvailable && code != deadlock {
-			return erasedAt, err
+// After an error, repeat the call with the result's ID.
+func EraseAcross(ctx context.Context, decision Decision, erasure Erasure, registries ...*Registry) ([]Erased, error) {
+	e := &eraser{Erasure: erasure, decision: decision, scope: erasure.filter()}
+	for i, r := range registries {
+		s := &site{Registry: r}
+		if len(registries) > 1 {
+			s.name = fmt.Sprintf("%s#%d", r.pool.Config().ConnConfig.Database, i+1)
 		}
-		if try == tries || !retry.Sleep(ctx, patience) {
-			return erasedAt, fmt.Errorf("nothing was erased: a long transaction or a backup holds the erasures table, so try again later: %w", err)
-		}
+		e.sites = append(e.sites, s)
 	}
+	err := e.run(ctx)
+	results := make([]Erased, len(e.sites))
+	for i, s := range e.sites {
+		results[i] = s.erased
+		results[i].ID, results[i].CutOff, results[i].Source, results[i].Topic = e.id, e.cutOff.at, e.scope.Source, e.scope.Topic
+	}
+	return results, err
 }
 
-func (r *Registry) tryBury(ctx context.Context, erasure Erasure, entry audit.Entry[Action], patience time.Duration) (erasedAt time.Time, err error) {
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
-	defer cancel()
-	err = pgx.BeginTxFunc(ctx, r.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if err := r.gate.Record(ctx, tx, entry, OutcomeRequested); err != nil {
-			return err
-		}
-		batch := &pgx.Batch{}
-		batch.Queue(`SELECT set_config('lock_timeout', $1::text, true)`, fmt.Sprint(patience.Milliseconds()))
-		batch.Queue(r.schema.SQL(`LOCK TABLE waybill.erasures IN ACCESS EXCLUSIVE MODE`))
-		if err := tx.SendBatch(ctx, batch).Close(); err != nil {
-			return err
-		}
-		return tx.QueryRow(ctx, r.schema.SQL(`
-			INSERT INTO waybill.erasures AS e (tenant_id, aggregate_id, erased_at)
-			VALUES ($1::text, $2::text, clock_timestamp())
-			ON CONFLICT (tenant_id, aggregate_id) DO UPDATE SET erased_at = greatest(e.erased_at, excluded.erased_at)
-			RETURNING erased_at`), erasure.Tenant, erasure.Aggregate).Scan(&erasedAt)
-	})
-	return erasedAt, err
+// eraser is one call's work.
+type eraser struct {
+	Erasure
+	decision Decision
+	sites    []*site
+
+	// scope is what was asked for, narrowed to the one stream that was meant.
+	scope  Filter
+	cutOff cutOff
+	id     string
 }
 
-// What was parked before the erasure goes too, whatever its producer's clock said.
-func (r *Registry) erasable(args pgx.NamedArgs) sweep {
-	return sweep{
-		store: r.store,
-		where: matchesFilter + ` AND least(p.parked_at, p.appended_at) <= @erased_at::timestamptz
-			AND (p.message IS NOT NULL OR p.trace_id <> '' OR jsonb_path_exists(p.history, '$[*].error'))`,
-		edit: parked.EraseContent(),
-		args: args,
+func (e *eraser) run(ctx context.Context) error {
+	if err := e.admit(ctx); err != nil {
+		return err
 	}
-}
-
-func (r *Registry) hasOutbox(ctx context.Context) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
-	defer cancel()
-	versions, err := r.schema.Versions(ctx, r.pool)
-	_, has := versions["outbox"]
-	return has, err
-}
-
-const eraseEventsSQL = `
-	SELECT erased, next_position
-	FROM waybill.erase_events(@tenant::text, @aggregate::text, @erased_at::timestamptz, @after::int8)`
-
-const countEventsSQL = `
-	SELECT count(*) FILTER (WHERE tenant_id = @tenant::text AND @aggregate::text IN ('', aggregate_id) AND NOT erased),
-		CASE WHEN count(*) = 50000 THEN max(position) END
-	FROM (SELECT * FROM waybill.events WHERE position > @after::int8 ORDER BY position LIMIT 50000) AS piece`
-
-// walkOutbox repeats a statement, which returns a count and the position to go
-// on from, until that is null. It returns the total.
-func (r *Registry) walkOutbox(ctx context.Context, sql string, args pgx.NamedArgs) (total int64, err error) {
-	if has, err := r.hasOutbox(ctx); !has {
-		return 0, err
-	}
-	type step struct {
-		Count int64
-		Next  *int64
-	}
-	for after := new(int64); after != nil; {
-		args["after"] = *after
-		steps, err := query(ctx, r.store, pgx.RowToStructByPos[step], sql, args)
+	err := e.prepare(ctx)
+	if e.DryRun {
 		if err != nil {
-			return total, err
+			return err
 		}
-		total, after = total+steps[0].Count, steps[0].Next
+		return e.each(func(s *site) error { return s.count(ctx) })
 	}
-	return total, nil
+	if err != nil {
+		return errors.Join(err, e.record(context.WithoutCancel(ctx), OutcomeRefused))
+	}
+	// Every database gets its tombstones before any content goes, so none can hand a copy to another.
+	err = e.record(ctx, OutcomeRequested)
+	if err == nil {
+		err = e.each(func(s *site) error { return s.bury(ctx, e.tombstones()) })
+	}
+	if err == nil {
+		err = e.each(func(s *site) error { return s.removeContent(ctx, e.DropUnapplied) })
+	}
+	if err != nil {
+		return fmt.Errorf("erasure %s is not complete, so repeat it with that ID: %w", e.id, err)
+	}
+	return e.record(ctx, OutcomeDone)
 }
 
-func (r *Registry) countErasable(ctx context.Context, args pgx.NamedArgs) (erased Erased, err error) {
-	if args["erased_at"], err = r.now(ctx); err != nil {
-		return erased, err
+func (e *eraser) each(step func(*site) error) error {
+	for _, s := range e.sites {
+		if err := step(s); err != nil {
+			return s.named(err)
+		}
 	}
-	if erased.Letters, err = r.erasable(args).count(ctx); err != nil {
-		return erased, err
+	return nil
+}
+
+func (e *eraser) entry() audit.Entry[Action] {
+	subject := e.scope.String()
+	if e.id != "" {
+		subject += " erasure=" + e.id
 	}
-	erased.Events, err = r.walkOutbox(ctx, countEventsSQL, args)
-	return erased, err
+	if e.DropUnapplied {
+		subject += ", dropping what has not taken effect"
+	}
+	return audit.Entry[Action]{Actor: e.decision.Actor, Reason: e.decision.Reason, Action: ActionErase, Tenant: e.Tenant, Subject: subject}
+}
+
+func (e *eraser) record(ctx context.Context, outcome string) error {
+	return e.each(func(s *site) error { return s.gate.Record(ctx, s.pool, e.entry(), outcome) })
+}
+
+// admit checks the request, and the actor's authority in every database.
+func (e *eraser) admit(ctx context.Context) error {
+	switch {
+	case len(e.sites) == 0:
+		return audit.Invalid("an erasure needs at least one registry")
+	case e.Tenant == "" || e.Tenant == AllTenants:
+		return audit.Invalid("an erasure must name one tenant")
+	case handling.HoldsTransaction(ctx):
+		return audit.Invalid("an erasure cannot run inside a transactional handler, since it would wait for that handler: note the request there, and erase afterwards")
+	}
+	if err := e.each(func(s *site) error { return s.gate.Authorize(ctx, e.entry()) }); err != nil {
+		return err
+	}
+	if err := e.check(); err != nil {
+		return err
+	}
+	if err := audit.NeedReason(ActionErase, e.decision.Reason); err != nil && !e.DryRun {
+		return err
+	}
+	return e.each(func(s *site) error { return s.open(ctx) })
+}
+
+// prepare settles what is to go, and that it may. It changes nothing.
+func (e *eraser) prepare(ctx context.Context) error {
+	if err := e.fixCutOff(ctx); err != nil {
+		return err
+	}
+	producers := e.producers()
+	for _, s := range e.sites {
+		s.args["source"], s.args["topic"] = e.scope.Source, e.scope.Topic
+		s.args["cut_off"], s.args["producers"], s.args["most"] = e.cutOff.at, producers, maxUnapplied
+	}
+	if e.DryRun || e.DropUnapplied {
+		return findUnapplied(ctx, e.sites, time.Now())
+	}
+	if err := findUnapplied(ctx, e.sites, e.deadline()); err != nil {
+		return err
+	}
+	if events := unappliedIn(e.sites); len(events) > 0 {
+		return &UnappliedError{Events: events}
+	}
+	return nil
+}
+
+func (e *eraser) deadline() time.Time { return time.Now().Add(cmp.Or(e.Wait, defaultErasureWait)) }
+
+// fixCutOff sets the scope, the cut-off and the ID.
+func (e *eraser) fixCutOff(ctx context.Context) error {
+	// An open transaction may hold the only event that matches.
+	deadline := e.deadline()
+	err := e.each(func(s *site) error {
+		if !s.hasOutbox {
+			return nil
+		}
+		return s.awaitAppends(ctx, deadline)
+	})
+	if err != nil {
+		return err
+	}
+	found, err := match(ctx, e.sites, e.scope)
+	if err != nil {
+		return err
+	}
+	if e.ID != "" {
+		err = e.resume(found)
+	} else {
+		err = e.start(ctx, found)
+	}
+	if err != nil || e.DryRun {
+		return err
+	}
+	e.id, deadline = e.cutOff.id(e.scope), e.deadline()
+	return e.each(func(s *site) error {
+		if !s.isProducer() {
+			return nil
+		}
+		return s.seal(ctx, e.cutOff.at, deadline)
+	})
+}
+
+func (e *eraser) narrowedTo(c channel) Filter {
+	return Filter{Tenant: e.Tenant, Aggregate: e.Aggregate, Source: cmp.Or(e.Source, c.Source), Topic: cmp.Or(e.Topic, c.Topic)}
+}
+
+// start begins a new erasure of what was found.
+func (e *eraser) start(ctx context.Context, found []channel) (err error) {
+	switch {
+	case len(found) == 0:
+		return fmt.Errorf("%w: no event with %s is known here: check the spelling, and that the producer's database is among those given", ErrNothingToErase, e.scope)
+	case e.Aggregate == "" || e.AllStreams:
+	case len(found) == 1:
+		// A stream of that ID in another topic may be on its way, and was not meant.
+		e.scope = e.narrowedTo(found[0])
+	default:
+		ambiguous := &AmbiguousError{}
+		for _, c := range found {
+			ambiguous.Streams = append(ambiguous.Streams, envelope.Stream{Source: c.Source, Topic: c.Topic, Tenant: e.Tenant, Aggregate: e.Aggregate})
+		}
+		return ambiguous
+	}
+	e.cutOff, err = newCutOff(ctx, e.sites)
+	return err
+}
+
+// resume takes up the erasure that ID names, which may have been narrowed.
+func (e *eraser) resume(found []channel) error {
+	scopes := []Filter{e.scope}
+	for _, c := range found {
+		scopes = append(scopes, e.narrowedTo(c))
+	}
+	fixed, scope, err := parseErasureID(e.ID, scopes)
+	if err != nil {
+		return err
+	}
+	e.cutOff, e.scope, e.id = fixed, scope, e.ID
+	for _, s := range e.sites {
+		s.produced = slices.DeleteFunc(s.produced, func(c channel) bool { return !channel{scope.Source, scope.Topic}.admits(c) })
+	}
+	return nil
+}
+
+// producers returns the sources whose events are stamped by the cut-off's
+// clock. It is nil if a producer gave the cut-off, and is not here to say which.
+func (e *eraser) producers() []string {
+	sources := []string{}
+	for _, s := range e.sites {
+		for _, c := range s.produced {
+			sources = append(sources, c.Source)
+		}
+	}
+	if e.cutOff.byProducer && len(sources) == 0 {
+		return nil
+	}
+	return sources
+}
+
+// tombstones are final only where an outbox has shown that nothing is still on
+// its way, unless the operator gave that up.
+func (e *eraser) tombstones() []tombstone {
+	all := []tombstone{{channel{e.scope.Source, e.scope.Topic}, e.DropUnapplied}}
+	for _, s := range e.sites {
+		for _, c := range s.produced {
+			all = append(all, tombstone{c, true})
+		}
+	}
+	return all
 }

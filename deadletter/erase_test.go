@@ -25,6 +25,10 @@ func holders(t *testing.T, s *lettertest.Service, text string) (tables []string)
 	return tables
 }
 
+type counts struct{ Letters, Events int64 }
+
+func countsOf(e deadletter.Erased) counts { return counts{e.Letters, e.Events} }
+
 func TestEraseSurvivesLateRedelivery(t *testing.T) {
 	t.Parallel()
 	s, ctx := lettertest.New(t), t.Context()
@@ -38,14 +42,14 @@ func TestEraseSurvivesLateRedelivery(t *testing.T) {
 	stopRelay()
 	s.Append("tn-a", "ord-701", order{Note: secret}) // not yet published
 
-	erasure := deadletter.Erasure{Tenant: "tn-a", DryRun: true}
-	want := deadletter.Erased{Letters: 2, Events: 4}
-	assert.Equal(t, want, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	erasure := deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true, DryRun: true}
+	want := counts{Letters: 2, Events: 4}
+	assert.Equal(t, want, countsOf(must(s.Registry.Erase(ctx, by(alice), erasure))(t)))
 	assert.Equal(t, []string{"events", "parked"}, holders(t, s, secret))
 	erasure.DryRun = false
-	assert.Equal(t, want, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Equal(t, want, countsOf(must(s.Registry.Erase(ctx, by(alice), erasure))(t)))
 	assert.Empty(t, holders(t, s, secret))
-	assert.Zero(t, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Zero(t, countsOf(must(s.Registry.Erase(ctx, by(alice), erasure))(t)))
 
 	s.Fixed.Store(true)
 	s.Bus.Rewind(lettertest.Consumer)
@@ -72,9 +76,9 @@ func TestEraseOneAggregate(t *testing.T) {
 	for _, erasure := range []deadletter.Erasure{{}, {Tenant: deadletter.AllTenants}, {Tenant: "tn-a", Aggregate: strings.Repeat("x", 256)}} {
 		assert.ErrorIs(t, errorOf(s.Registry.Erase(ctx, by(operator), erasure)), deadletter.ErrInvalid)
 	}
-	erasure := deadletter.Erasure{Tenant: "tn-a", Aggregate: "ord-701"}
+	erasure := deadletter.Erasure{Tenant: "tn-a", Aggregate: "ord-701", DropUnapplied: true}
 	assert.ErrorIs(t, errorOf(s.Registry.Erase(ctx, deadletter.Decision{Actor: alice}, erasure)), deadletter.ErrInvalid)
-	assert.Equal(t, deadletter.Erased{Letters: 1}, must(s.Registry.Erase(ctx, by(alice), erasure))(t))
+	assert.Equal(t, counts{Letters: 1}, countsOf(must(s.Registry.Erase(ctx, by(alice), erasure))(t)))
 	assert.Empty(t, holders(t, s, secret))
 	assert.Nil(t, evidence(t, s, id).Message)
 	assert.NotNil(t, evidence(t, s, neighbour).Message)
@@ -85,13 +89,16 @@ func TestEraseWaitsOutATransactionThatSawNoTombstone(t *testing.T) {
 	t.Parallel()
 	s, ctx := lettertest.New(t), t.Context()
 	s.Quarantine("tn-b", "ord-701")
+	s.Quarantine("tn-a", "ord-702")
 	owner := must(s.Pool.Begin(ctx))(t)
 	defer owner.Rollback(ctx)
-	require.False(t, pgtest.Value[bool](t, owner, `SELECT `+s.Schema+`.is_erased('tn-a', 'ord-701', now())`))
-	pgtest.Exec(t, owner, `UPDATE `+s.Schema+`.parked SET tenant_id = 'tn-a', body = '`+secret+`'`)
+	require.False(t, pgtest.Value[bool](t, owner, `SELECT `+s.Schema+`.is_erased('tn-a', 'ord-701', 'order-service', 'orders', now())`))
+	pgtest.Exec(t, owner, `UPDATE `+s.Schema+`.parked SET tenant_id = 'tn-a', body = '`+secret+`' WHERE tenant_id = 'tn-b'`)
 
 	done := make(chan error, 1)
-	go func() { done <- errorOf(s.Registry.Erase(ctx, by(alice), deadletter.Erasure{Tenant: "tn-a"})) }()
+	go func() {
+		done <- errorOf(s.Registry.Erase(ctx, by(alice), deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true}))
+	}()
 	tries := map[string]bool{}
 	pgtest.Eventually(t, func() bool {
 		for _, try := range pgtest.Column[string](t, s.Pool,
@@ -118,7 +125,7 @@ func TestEraseRemovesTraceIDs(t *testing.T) {
 		WHERE id = $1::text::uuid`, expired)
 	require.Equal(t, []string{"parked"}, holders(t, s, trace))
 
-	must(s.Registry.Erase(t.Context(), by(alice), deadletter.Erasure{Tenant: "tn-a"}))(t)
+	must(s.Registry.Erase(t.Context(), by(alice), deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true}))(t)
 	s.Deliver(s.Event("tn-a", "ord-701", 1, order{}), s.Event("tn-a", "ord-701", 3, order{}))
 	s.RunConsumer()
 	s.AwaitCount(0, "parked WHERE aggregate_id = 'ord-701' AND sequence = 1 AND closed_at IS NULL")

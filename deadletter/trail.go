@@ -22,6 +22,8 @@ const (
 	OutcomeDenied = audit.Denied // "denied"
 	// OutcomeConflict was refused with a [ConflictError].
 	OutcomeConflict = "conflict"
+	// OutcomeRefused is an erasure that stopped before it changed anything.
+	OutcomeRefused = "refused"
 	// OutcomeRequested was accepted, and a later entry says how it ended.
 	OutcomeRequested = audit.Requested // "requested"
 	// OutcomeDone was carried out.

@@ -292,9 +292,10 @@ func TestErasureSendsMarkersAndKeepsCounters(t *testing.T) {
 	f.failing(bus.ErrRejected, "dead")
 	f.drain()
 	f.append(secret("é", "pending"))
-	erased, err := f.registry.Erase(ctx, ops, deadletter.Erasure{Tenant: "tn-a", Aggregate: "é"})
+	erased, err := f.registry.Erase(ctx, ops, deadletter.Erasure{Tenant: "tn-a", Aggregate: "é", DropUnapplied: true})
 	require.NoError(t, err)
-	assert.Equal(t, deadletter.Erased{Letters: 2, Events: 4}, erased)
+	assert.EqualValues(t, 2, erased.Letters)
+	assert.EqualValues(t, 4, erased.Events)
 	f.append(note("é", "after"))
 	f.drain()
 	assert.Equal(t, "sent b1 other dead! behind! pending! after", f.published())
@@ -313,12 +314,12 @@ func TestErasureSendsMarkersAndKeepsCounters(t *testing.T) {
 
 func TestErasureOfManyEventsGoesInPieces(t *testing.T) {
 	f := setUp(t)
-	f.append(series(noted, "s", 4200, 2)...)
+	f.append(series(noted, "s", 10200, 2)...)
 	f.append(draft(noted, "tn-b", "s0", "other"))
 	for _, aggregate := range []string{"s0", ""} {
-		erased, err := f.registry.Erase(t.Context(), ops, deadletter.Erasure{Tenant: "tn-a", Aggregate: aggregate})
+		erased, err := f.registry.Erase(t.Context(), ops, deadletter.Erasure{Tenant: "tn-a", Aggregate: aggregate, DropUnapplied: true})
 		require.NoError(t, err)
-		assert.EqualValues(t, 2100, erased.Events)
+		assert.EqualValues(t, 5100, erased.Events)
 	}
 	assert.Equal(t, []string{"other"}, f.texts(`SELECT event_id FROM waybill.events WHERE data <> ''`))
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/pgtest"
 	"github.com/parcelflow/waybill/outbox"
@@ -40,7 +41,8 @@ func TestF13_PlansMadeOnEmptyTablesScanNoLargeTable(t *testing.T) {
 				key := envelope.Key{Tenant: "tn-a", Aggregate: id}
 				require.Equal(t, outbox.Published, warm.publication(id).State)
 				require.Len(t, collect(t, warm.admin.Publications(ctx, "ops", key)), 4)
-				warm.exec(`SELECT waybill.erase_events('tn-a', $1::text, now(), 0)`, id)
+				_, err = warm.registry.Erase(ctx, ops, deadletter.Erasure{Tenant: "tn-a", Aggregate: id})
+				require.NoError(t, err)
 				_, err = warm.admin.Prune(ctx, ops, outbox.PruneRequest{})
 				require.NoError(t, err)
 			}
@@ -68,7 +70,7 @@ func TestF13_PlansMadeOnEmptyTablesScanNoLargeTable(t *testing.T) {
 			// A session reports its counts together, at the latest when it ends.
 			warm.exec(`INSERT INTO waybill.erasures VALUES ('the end', '', now())`)
 			warm.pool.Close()
-			pgtest.Eventually(t, func() bool { return f.count(`pg_stat_user_tables WHERE relname = 'erasures' AND n_tup_ins = 1`) == 1 })
+			pgtest.Eventually(t, func() bool { return f.count(`pg_stat_user_tables WHERE relname = 'erasures' AND n_tup_ins = 2`) == 1 })
 			for _, table := range tables {
 				read := pgtest.Value[int](t, f.pool, `
 					SELECT (seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid))::int8

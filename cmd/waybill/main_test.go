@@ -357,6 +357,8 @@ func TestSeveralDatabases(t *testing.T) {
 	assert.Regexp(t, `(?s)#1: could not be read.*#3: needs attention`, both(1, "status", third...))
 	both(1, "erase -t tn-a -y -r x", third...)
 	require.Zero(t, producer.Count("erasures")+consumer.Count("erasures"))
-	assert.Regexp(t, `2 events and 0 letters in \w+#1, 0 events and 1 letter in \w+#2`, both(0, "erase -t tn-a -y -r x"))
+	assert.Regexp(t, stuck+`.* is quarantined at fulfillment-v1 .* --id \S+, or add --drop-unapplied`, both(3, "erase -t tn-a -y -r x --wait 50ms"))
+	require.Zero(t, producer.Count("events WHERE erased"))
+	assert.Regexp(t, `2 events and 0 letters in \w+#1, 0 events and 1 letter in \w+#2`, both(0, "erase -t tn-a -y -r x --drop-unapplied"))
 	assert.Zero(t, producer.Count("events WHERE NOT erased")+consumer.Count("parked WHERE body IS NOT NULL"))
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -30,50 +29,6 @@ func remove[T fmt.Stringer](ctx context.Context, c *change, verb, past string, c
 		}
 		return c.report(counts, func() { c.out.line("%s %s.", past, counts) })
 	})
-}
-
-type erasedIn struct {
-	Database string `json:"database"`
-	deadletter.Erased
-}
-
-type erasures []erasedIn
-
-func (all erasures) String() string {
-	var parts []string
-	for _, e := range all {
-		parts = append(parts, fmt.Sprintf("%s and %s in %s", count(e.Events, "event"), count(e.Letters, "letter"), e.Database))
-	}
-	return strings.Join(parts, ", ")
-}
-
-func (a *app) eraseCommand() *cobra.Command {
-	c := &change{app: a}
-	var erasure deadletter.Erasure
-	cmd := command("erase", "Remove a tenant's or an aggregate's payloads for good\n\nGive every database that its events reached, each with --database.",
-		cobra.NoArgs, func(ctx context.Context, _ []string) error {
-			databases, err := a.all(ctx)
-			if err != nil {
-				return err
-			}
-			whose := strings.TrimSuffix(erasure.Tenant+"/"+erasure.Aggregate, "/")
-			return remove(ctx, c, "erase the payloads of "+whose+" from", "Erased", func(decision deadletter.Decision, dryRun bool) (all erasures, _ error) {
-				erasure.DryRun = dryRun
-				for _, db := range databases {
-					erased, err := db.registry.Erase(ctx, decision, erasure)
-					if err != nil {
-						return all, fmt.Errorf("database %s: %w", db.name, err)
-					}
-					all = append(all, erasedIn{db.name, erased})
-				}
-				return all, nil
-			})
-		})
-	tenantFlag(cmd, &erasure.Tenant)
-	cmd.Flags().StringVar(&erasure.Aggregate, "aggregate", "", "only this aggregate ID")
-	requireFlags(cmd, "tenant")
-	c.flags(cmd, true)
-	return cmd
 }
 
 type pruned struct {

@@ -106,7 +106,7 @@ func (t *trial) erase(pool *pgxpool.Pool, w workload, withData string) {
 	tenant := w.event(0).Tenant
 	registry, theirs := must(deadletter.NewRegistry(pool, allowingAll)), withData+" AND tenant_id = '"+tenant+"'"
 	rows := t.count(pool, theirs)
-	t.measure(rows, func() { must(registry.Erase(t.ctx, operator, deadletter.Erasure{Tenant: tenant})) })
+	t.measure(rows, func() { must(registry.Erase(t.ctx, operator, deadletter.Erasure{Tenant: tenant, DropUnapplied: true})) })
 	t.expect("the tenant's payloads", t.count(pool, theirs), 0)
 	t.expect("other tenants' payloads", t.count(pool, withData), w.events-rows)
 }

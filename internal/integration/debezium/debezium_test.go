@@ -57,11 +57,11 @@ func (p producer) commit(drafts ...envelope.Draft) (stored []envelope.Event) {
 	return stored
 }
 
-func (p producer) erase(tenant string) int64 {
+func (p producer) erase(tenant string, dropUnapplied bool) int64 {
 	p.t.Helper()
 	registry, err := deadletter.NewRegistry(p.pool, operator)
 	require.NoError(p.t, err)
-	erased, err := registry.Erase(p.t.Context(), decision, deadletter.Erasure{Tenant: tenant})
+	erased, err := registry.Erase(p.t.Context(), decision, deadletter.Erasure{Tenant: tenant, DropUnapplied: dropUnapplied})
 	require.NoError(p.t, err)
 	return erased.Events
 }
@@ -120,7 +120,7 @@ func TestFromAnAppendToOneEffect(t *testing.T) {
 	rich.OccurredAt = time.Date(1969, 3, 4, 5, 6, 7, 123456789, time.FixedZone("", 14*60*60))
 	rich.CorrelationID, rich.CausationID, rich.Metadata = "cart-9", "evt-0", map[string]string{"Actor": "Zoë <\"z\">\n"}
 	want = p.commit(noted.New(b, []byte(`"private"`)), rich)
-	require.EqualValues(t, 1, p.erase(b.Tenant))
+	require.EqualValues(t, 1, p.erase(b.Tenant, true))
 	want[0] = want[0].Marker()
 	want = append(want, p.commit(noted.New(b, []byte(`"later"`)))...)
 	kill := startConnect(t, broker.Addr(), postgres.Addr())
@@ -140,7 +140,7 @@ func TestFromAnAppendToOneEffect(t *testing.T) {
 	effects.require(t, want)
 
 	t.Log("an erasure sends nothing, and a connector that lost its offsets sends everything again")
-	require.EqualValues(t, 1, p.erase(c.Tenant))
+	require.EqualValues(t, 1, p.erase(c.Tenant, false))
 	want = append(want, p.commit(noted.New(c, []byte(`"later"`)))...)
 	requireLog()
 	kill()

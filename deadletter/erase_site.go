@@ -1,0 +1,147 @@
+package deadletter
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/retry"
+)
+
+// site is one database's part in an erasure.
+type site struct {
+	*Registry
+	// name is for errors. It is empty if the erasure has no other database.
+	name                string
+	hasOutbox, hasInbox bool
+	consumers           []subscriber
+	// args has the erasure's values, for every statement.
+	args pgx.NamedArgs
+	// fewEvents is whether the aggregate's events can be dealt with in one piece.
+	fewEvents bool
+	// produced is the channels in which its outbox has had matching events.
+	produced []channel
+	erased   Erased
+}
+
+// channel is what tells the streams of one aggregate ID apart.
+type channel struct{ Source, Topic string }
+
+// subscriber is a consumer that has run in a database.
+type subscriber struct {
+	Name   string
+	Topics []string
+}
+
+func (s *site) isProducer() bool { return len(s.produced) > 0 }
+
+func (s *site) named(err error) error {
+	if err == nil || s.name == "" {
+		return err
+	}
+	return fmt.Errorf("database %s: %w", s.name, err)
+}
+
+// open finds out what the database holds.
+func (s *site) open(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
+	defer cancel()
+	versions, err := s.schema.Versions(ctx, s.pool)
+	if err != nil {
+		return err
+	}
+	if versions[parked.Tables.Name].Current < 2 {
+		return fmt.Errorf("%w: the tables in schema %q are missing or out of date: check its name, or run `waybill migrate`", ErrNotMigrated, s.schema.Name())
+	}
+	_, s.hasOutbox = versions["outbox"]
+	if _, s.hasInbox = versions["inbox"]; s.hasInbox {
+		s.consumers, err = query(ctx, s.store, pgx.RowToStructByPos[subscriber], `SELECT name, topics FROM waybill.consumers ORDER BY name`, pgx.NamedArgs{})
+	}
+	return err
+}
+
+func (s *site) with(more pgx.NamedArgs) pgx.NamedArgs {
+	args := maps.Clone(s.args)
+	maps.Copy(args, more)
+	return args
+}
+
+// inScope selects the rows, of a table named t, that an erasure is about.
+const inScope = `t.tenant_id = @tenant::text AND @aggregate::text IN ('', t.aggregate_id)
+	AND @source::text IN ('', t.source) AND @topic::text IN ('', t.topic)`
+
+// lettersInScope is inScope for parked rows, named p. A message that did not
+// decode may have no known source or topic.
+const lettersInScope = operators + ` AND p.tenant_id = @tenant::text AND (@aggregate::text = '' OR p.aggregate_id = @aggregate::text)
+	AND (@source::text = '' OR p.source IN ('', @source::text)) AND (@topic::text = '' OR p.topic IN ('', @topic::text))`
+
+// coveredLetters is those of them from before the cut-off. Where that was not
+// read from an event's own producer, having been parked by then counts too.
+const coveredLetters = lettersInScope + ` AND @cut_off::timestamptz >= CASE
+	WHEN @producers::text[] IS NULL OR p.source = ANY (@producers::text[]) THEN coalesce(p.appended_at, p.parked_at)
+	ELSE least(p.appended_at, p.parked_at) END`
+
+// table says how to walk through a table that has no index by tenant.
+type table struct{ name, key, keyType string }
+
+var (
+	eventsTable    = table{"waybill.events", "position", "int8"}
+	streamsTable   = table{"waybill.streams", "stream", "uuid"}
+	positionsTable = table{"waybill.positions", "line", "uuid"}
+	receiptsTable  = table{"waybill.receipts", "event_id", "text"}
+)
+
+// pieceRows keeps each statement of a walk short, however large the table is.
+const pieceRows = 5000
+
+// piece is the rows in scope in one stretch of a table named t.
+type piece struct {
+	where string
+	args  pgx.NamedArgs
+}
+
+const ofAggregate = `t.stream BETWEEN @first_stream::uuid AND @last_stream::uuid`
+
+// walk visits every row in scope, a piece at a time.
+func (s *site) walk(ctx context.Context, t table, visit func(piece) error) error {
+	if s.args["aggregate"] != "" && (t == streamsTable || t == eventsTable && s.fewEvents) {
+		return visit(piece{ofAggregate + ` AND ` + inScope, s.args})
+	}
+	return s.stretches(ctx, t, func(p piece) error { return visit(piece{p.where + ` AND ` + inScope, p.args}) })
+}
+
+// stretches is walk for all rows.
+func (s *site) stretches(ctx context.Context, t table, visit func(piece) error) error {
+	after := fmt.Sprintf(`(@after::text IS NULL OR t.%s > @after::text::%s)`, t.key, t.keyType)
+	until := fmt.Sprintf(`(@until::text IS NULL OR t.%s <= @until::text::%s)`, t.key, t.keyType)
+	for args := s.with(pgx.NamedArgs{"rows": pieceRows}); ; args["after"] = args["until"] {
+		ends, err := query(ctx, s.store, pgx.RowTo[string], fmt.Sprintf(
+			`SELECT t.%[1]s::text FROM %[2]s t WHERE %[3]s ORDER BY t.%[1]s OFFSET @rows::int4 - 1 LIMIT 1`, t.key, t.name, after), args)
+		if err != nil {
+			return err
+		}
+		if args["until"] = nil; len(ends) > 0 {
+			args["until"] = ends[0]
+		}
+		if err := visit(piece{after + ` AND ` + until, args}); err != nil || len(ends) == 0 {
+			return err
+		}
+	}
+}
+
+// await asks until the answer is yes or the deadline has passed, and at least once.
+func await(ctx context.Context, deadline time.Time, ask func() (bool, error)) (bool, error) {
+	for try := 1; ; try++ {
+		if yes, err := ask(); yes || err != nil || !time.Now().Before(deadline) {
+			return yes, err
+		}
+		if !retry.Sleep(ctx, min(retry.Delay(try, 10*time.Millisecond, 250*time.Millisecond), time.Until(deadline))) {
+			return false, ctx.Err()
+		}
+	}
+}

@@ -122,11 +122,13 @@ func (g *group) endsStream(i int) bool {
 
 func (g *group) queueClaims(batch *pgx.Batch) {
 	n := len(g.steps)
+	topics := make([]string, n)
 	letters, lines, sequences := make([]pgtype.UUID, n), make([]pgtype.UUID, n), make([]int64, n)
 	ids, sources, tenants, aggregates := make([]string, n), make([]string, n), make([]string, n), make([]string, n)
 	digests, appended, results := make([][]byte, n), make([]pgtype.Timestamptz, n), make([]string, n)
 	for i := range g.steps {
 		d := g.steps[i].delivery
+		topics[i] = d.event.Topic
 		letters[i], lines[i], sequences[i] = parked.UUID(d.letterID), parked.UUID(d.line), d.sequence()
 		ids[i], sources[i], tenants[i], aggregates[i] = d.event.EventID, d.event.Source, d.event.TenantID, d.event.AggregateID
 		digests[i], appended[i], results[i] = d.digest[:], parked.AppendedAt(&d.event.Header), string(d.likelyResult())
@@ -145,5 +147,19 @@ func (g *group) queueClaims(batch *pgx.Batch) {
 			}
 		}
 		return nil
+	})
+	// claim_events knows no topics, and so no tombstones.
+	batch.Queue(g.schema.SQL(`
+		SELECT n - 1
+		FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::timestamptz[]) WITH ORDINALITY AS e (tenant, aggregate, source, topic, at, n)
+		WHERE waybill.is_erased(tenant, aggregate, source, topic, at)`),
+		tenants, aggregates, sources, topics, appended,
+	).Query(func(rows pgx.Rows) error {
+		var i int
+		_, err := pgx.ForEachRow(rows, []any{&i}, func() error {
+			g.steps[i].facts.erased = true
+			return nil
+		})
+		return err
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/internal/handling"
 )
 
 const (
@@ -133,7 +134,7 @@ func (g *group) callsHandlers() bool {
 // callInTx runs the middleware and the handler for one event.
 func (c *Consumer) callInTx(ctx context.Context, d *delivery, tx *handlerTx) (err error) {
 	defer tx.closed.Store(true)
-	return c.traced(ctx, d, func(ctx context.Context) error {
+	return c.traced(handling.InTransaction(ctx), d, func(ctx context.Context) error {
 		// Middleware that skips the handler or hides its error must not get a receipt for it.
 		handlerErr := errSkipped
 		next := func(ctx context.Context) error {

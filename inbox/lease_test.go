@@ -197,7 +197,7 @@ func TestErasureLetsAnExternalCallEndBeforeTheNextBegins(t *testing.T) {
 	inbox.HandleExternal(other, accepted, func(context.Context, string, orderEvent) error { return nil })
 	c := w.bare(inbox.Config{})
 	inbox.HandleExternal(c, accepted, func(context.Context, string, orderEvent) error {
-		_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+		_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true})
 		assert.NoError(t, err)
 		w.drain(other)
 		assert.Equal(t, []string{"waiting BEHIND"}, w.apply(other, msg("tn-a/o#2", appendedAt(time.Now().Add(time.Minute)))))

@@ -106,7 +106,7 @@ func TestErasureWedgesNothingAndOutlastsRedelivery(t *testing.T) {
 	w := newWorld(t)
 	c := w.consumer(inbox.Config{})
 	w.apply(c, msg("tn-a/o#2"), msg("tn-a/other#2"))
-	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", Aggregate: "o"})
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", Aggregate: "o", DropUnapplied: true})
 	require.NoError(t, err)
 
 	// Events 1 and 4 were still with the broker, and 5 is appended after the erasure.
@@ -122,7 +122,8 @@ func TestErasureWedgesNothingAndOutlastsRedelivery(t *testing.T) {
 func TestErasureSparesALaterMalformedEventThatHasOnlyABusinessTime(t *testing.T) {
 	w := newWorld(t)
 	c := w.consumer(inbox.Config{})
-	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+	w.apply(c, msg("tn-a/earlier#1"))
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true})
 	require.NoError(t, err)
 
 	foreign := func(e *envelope.Event) { e.AppendedAt, e.OccurredAt = time.Time{}, time.Now().Add(time.Minute) }
@@ -150,7 +151,7 @@ func TestErasureTellsTimelessRedeliveriesFromLaterEvents(t *testing.T) {
 	c := w.consumer(inbox.Config{}, failing("tn-a/parked#0", func() error { return inbox.Permanent(errBoom) }))
 	applied, parked := msg("tn-a/applied#0", timeless), msg("tn-a/parked#0", timeless)
 	w.apply(c, applied, parked)
-	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a"})
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true})
 	require.NoError(t, err)
 	w.drain(c)
 

@@ -361,3 +361,11 @@ func TestErasureInsideATransactionalHandlerFailsAtOnce(t *testing.T) {
 	assert.ErrorContains(t, inside, "inside a transactional handler")
 	assert.NoError(t, later(), "the handler has returned")
 }
+
+func TestErasureRefusesTablesThatAreOutOfDate(t *testing.T) {
+	s := newShop(t)
+	s.flow(draft(customerChanged, "42", "created"))
+	pgtest.Exec(t, s.producer.Pool, `DELETE FROM `+s.producer.Schema+`.migrations WHERE component = 'outbox' AND version > 1`)
+	assert.ErrorIs(t, errorOf(s.erase(deadletter.Erasure{})), deadletter.ErrNotMigrated)
+	assert.Len(t, s.whole(), 1)
+}

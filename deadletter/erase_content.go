@@ -55,12 +55,15 @@ const settledLetters = `(p.closed_at IS NOT NULL OR p.request IS NOT DISTINCT FR
 // erasableEvents selects the outbox's rows, named t, that have content from before the cut-off.
 const erasableEvents = `t.appended_at <= @cut_off::timestamptz AND NOT t.erased`
 
-// erasableLetters spares an open letter unless told otherwise, since one may
-// have been parked after the search for them.
+// buried selects the rows, named p, that a tombstone keeps from ever taking effect.
+const buried = `waybill.is_erased(p.tenant_id, p.aggregate_id, p.source, p.topic, p.appended_at)`
+
+// erasableLetters spares an open letter that can still take effect, unless told
+// otherwise, since one may have been parked after the search for them.
 func (s *site) erasableLetters(open bool) sweep {
 	return sweep{
 		store: s.store,
-		where: coveredLetters + ` AND (@open::bool OR ` + settledLetters + `)
+		where: coveredLetters + ` AND (@open::bool OR ` + settledLetters + ` OR ` + buried + `)
 			AND (p.message IS NOT NULL OR p.trace_id <> '' OR jsonb_path_exists(p.history, '$[*].error'))`,
 		edit: parked.EraseContent(),
 		args: s.with(pgx.NamedArgs{"open": open}),

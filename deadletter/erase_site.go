@@ -55,11 +55,13 @@ func (s *site) open(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if versions[parked.Tables.Name].Current < 2 {
+	_, s.hasOutbox = versions["outbox"]
+	_, s.hasInbox = versions["inbox"]
+	// Older tables would let it miss events, and so report a false success.
+	if versions[parked.Tables.Name].Current < 2 || s.hasOutbox && versions["outbox"].Current < 2 {
 		return fmt.Errorf("%w: the tables in schema %q are missing or out of date: check its name, or run `waybill migrate`", ErrNotMigrated, s.schema.Name())
 	}
-	_, s.hasOutbox = versions["outbox"]
-	if _, s.hasInbox = versions["inbox"]; s.hasInbox {
+	if s.hasInbox {
 		s.consumers, err = query(ctx, s.store, pgx.RowToStructByPos[subscriber], `SELECT name, topics FROM waybill.consumers ORDER BY name`, pgx.NamedArgs{})
 	}
 	return err

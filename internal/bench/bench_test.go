@@ -4,17 +4,20 @@ import (
 	"bytes"
 	"context"
 	"encoding/xml"
+	"errors"
 	"io"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/inbox"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -74,18 +77,19 @@ func TestRunner(t *testing.T) {
 	w := orders(40)
 	forgetful := handOutbox
 	forgetful.open = orderAlone.open
-	skipping := handConsumer
-	skipping.open = func(t *trial, pool *pgxpool.Pool, topic string, h handler, from bus.Subscriber) service {
+	repeating := handConsumer
+	repeating.open = func(t *trial, pool *pgxpool.Pool, topic string, h handler, from bus.Subscriber) service {
 		inbox := newHandInbox(t, pool, h)
 		return func(ctx context.Context) error {
 			return from.Subscribe(ctx, bus.Subscription{Group: consumerName, Topics: []string{topic}}, func(ctx context.Context, messages []bus.Message) error {
-				return inbox.receiveAll(ctx, messages[:len(messages)-1])
+				_, err := pool.Exec(ctx, h.statement, 0, "ord-0", 1)
+				return errors.Join(err, inbox.receiveAll(ctx, messages))
 			})
 		}
 	}
 	for complaint, cheat := range map[string]*side{
 		"stored events: got 0, want 40": appending(forgetful, w, 1),
-		"effects: got 39, want 40":      consuming(skipping, w, insertsRow),
+		"effects: got 41, want 40":      consuming(repeating, w, insertsRow),
 		"events that arrived: got 1, want 40": {run: func(t *trial) {
 			to := newSink(w)
 			t.measure(w.events, func() {
@@ -102,6 +106,65 @@ func TestRunner(t *testing.T) {
 			assert.ErrorContains(t, err, complaint)
 		})
 	}
+
+	t.Run("a wait runs from an event's commit to that of its effect", func(t *testing.T) {
+		const handlerTime = 50 * time.Millisecond
+		slow := inMemory.side("", func(s *scene) {
+			s.start(func(c *inbox.Consumer) {
+				inbox.Handle(c, definedOn(s.topic), func(ctx context.Context, tx pgx.Tx, e delivery) error {
+					defer time.Sleep(handlerTime)
+					return insertsRow.onTx(ctx, tx, e)
+				})
+			})
+			s.t.observed = s.watch(liveRate, func() {
+				s.t.until(func() bool { return s.t.count(s.consuming, bystanderEffects) > 0 })
+			}).wait(1)
+		})
+		results, err := r.run(t.Context(), benchCase{rounds: 1, matches: []match{{waybill: slow, metric: observed("ms"), limit: 40, target: 1}}})
+		require.NoError(t, err)
+		assert.GreaterOrEqual(t, results[0].Waybill.Median, milliseconds(handlerTime))
+		assert.False(t, results[0].met())
+	})
+}
+
+func TestAnEventThatWasGivenUpOnIsAMiss(t *testing.T) {
+	t.Parallel()
+	assert.False(t, result{Ratio: 50, Target: 1, Waybill: figures{Late: 1}}.met())
+}
+
+func TestPercentilesOfWaits(t *testing.T) {
+	t.Parallel()
+	var all journeys
+	for wait := 200; wait > 0; wait-- {
+		all = append(all, journey{end: time.Time{}.Add(time.Duration(wait) * time.Millisecond)})
+	}
+	assert.Equal(t, []float64{100, 198, 200}, []float64{all.wait(50), all.wait(99), all.wait(100)})
+}
+
+func TestACallThatOverlapsItsStreamsLastIsCounted(t *testing.T) {
+	t.Parallel()
+	p := newProvider(orders(3).withStreams(1))
+	for _, n := range []int{0, 2, 1} {
+		p.call(n)
+	}
+	assert.Equal(t, 1, p.outOfOrder())
+}
+
+func TestFlagsNarrowACase(t *testing.T) {
+	t.Parallel()
+	o := options{cases: "isolation", route: "direct", variant: "locked", sizing: sizing{scale: 1}}
+	cases, err := choose(o)
+	require.NoError(t, err)
+	require.Len(t, cases, 1)
+	require.Len(t, cases[0].matches, 1)
+	assert.Equal(t, "locked, direct", cases[0].matches[0].variant)
+
+	o.variant = "unlocked"
+	_, err = choose(o)
+	assert.ErrorContains(t, err, `no variant of isolation contains "unlocked"`)
+	o.route = "nats"
+	_, err = choose(o)
+	assert.ErrorContains(t, err, "give kafka or direct")
 }
 
 func TestJSONBecomesTableAndChart(t *testing.T) {

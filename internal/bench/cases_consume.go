@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -31,31 +32,42 @@ func consumeCases(s sizing) []benchCase {
 	manyTenants.tenants = 1_000
 	handManyTenants := consuming(handConsumer, manyTenants, insertsRow)
 	fewer := orders(s.of(12_000, 4_000))
-	// A stream for each event, so that exactly those that fail are put aside.
-	onePercent := failingOn("1% of the events fail", func(e delivery) bool { return scatter(e.Data.N, 100) == 0 })
+	distant := orders(s.of(8_000, 2_000))
+	failing := func(percent int) match {
+		h := failingOn(fmt.Sprintf("%d%% of the events fail", percent), func(e delivery) bool { return scatter(e.Data.N, 100) < percent })
+		// A stream for each event, so that exactly those that fail are put aside.
+		return against(fmt.Sprint(percent, "%"), waybillHandle, newOrders(w.events), h, 1.3)
+	}
 
 	return []benchCase{
 		{name: "consume", about: "apply a backlog from an in-memory broker", matches: []match{
-			against("", waybillHandle, w, insertsRow, 4),
+			against("", waybillHandle, w, insertsRow, 1.6),
 		}},
-		{name: "consume-queued", about: "the same with HandleQueued", matches: []match{
-			against("", waybillHandleQueued, w, insertsRow, 7),
+		{name: "consume-far", about: "the same with the database 1 ms away", matches: []match{
+			versus("", consuming(far(waybillHandle), distant, insertsRow), consuming(far(handConsumer), distant, insertsRow), 2.5),
 		}},
-		{name: "consume-tenants", about: "the same with 1,000 tenants", matches: []match{
-			versus("default", consuming(waybillHandle, manyTenants, insertsRow), handManyTenants, 1.4),
+		{name: "consume-queued", about: "apply a backlog with HandleQueued", matches: []match{
+			against("", waybillHandleQueued, w, insertsRow, 2.2),
+		}},
+		{name: "consume-tenants", about: "apply a backlog of 1,000 tenants", matches: []match{
+			versus("default", consuming(waybillHandle, manyTenants, insertsRow), handManyTenants, 1.3),
 			versus("MixTenants", consuming(waybillMixTenants, manyTenants, insertsRow), handManyTenants, 4),
 		}},
 		{name: "consume-contended", about: "handlers update shared rows", matches: []match{
-			against("10 rows", waybillHandle, fewer, updatesOneOf(10), 1.2),
-			against("1,000 rows", waybillHandle, fewer, updatesOneOf(1_000), 1.2),
+			against("10 rows", waybillHandle, fewer, updatesOneOf(10), 1.3),
+			against("1,000 rows", waybillHandle, fewer, updatesOneOf(1_000), 1.3),
 		}},
-		{name: "consume-failing", about: "1% of the events fail and are put aside", matches: []match{
-			against("", waybillHandle, newOrders(w.events), onePercent, 2),
+		{name: "consume-failing", about: "some events fail and are put aside", matches: []match{failing(1), failing(10)}},
+		{name: "consume-shared", about: "apply a backlog in shared transactions", matches: []match{
+			against("", waybillShared, w, insertsRow, 4),
+		}},
+		{name: "consume-shared-queued", about: "the same with HandleQueued", matches: []match{
+			against("", waybillSharedQueued, w, insertsRow, 7),
 		}},
 	}
 }
 
-// consuming times c as it takes w from a broker, until it has acknowledged all of it.
+// consuming times c as it takes w from a broker, until each event has its effect or is put aside.
 func consuming(c consumer, w workload, h handler) *side {
 	return &side{name: c.name, settings: c.settings + "; " + h.about + "; " + w.String(), run: func(t *trial) {
 		in := t.newIntake(c, w.topic, h)
@@ -66,7 +78,7 @@ func consuming(c consumer, w workload, h handler) *side {
 				failing++
 			}
 		}
-		t.measure(w.events, in.start)
+		t.measure(w.events, func() { in.run(w.events-failing, failing) })
 		in.verify(w.events-failing, failing)
 	}}
 }
@@ -80,6 +92,8 @@ type intake struct {
 	pool     *pgxpool.Pool
 	broker   *membus.Bus
 	service  service
+	// runs counts the calls of the handler.
+	runs *atomic.Int64
 }
 
 func (t *trial) newIntake(c consumer, topic string, h handler) intake {
@@ -87,9 +101,13 @@ func (t *trial) newIntake(c consumer, topic string, h handler) intake {
 }
 
 func (t *trial) intakeOn(pool *pgxpool.Pool, c consumer, topic string, h handler) intake {
-	broker := membus.New()
+	broker, runs, args := membus.New(), new(atomic.Int64), h.args
+	h.args = func(e delivery) []any {
+		runs.Add(1)
+		return args(e)
+	}
 	t.exec(pool, h.tables)
-	return intake{t, c, h, topic, pool, broker, c.open(t, pool, topic, h, broker)}
+	return intake{t, c, h, topic, pool, broker, c.open(t, pool, topic, h, broker), runs}
 }
 
 func (in intake) publish(messages []bus.Message) {
@@ -98,18 +116,21 @@ func (in intake) publish(messages []bus.Message) {
 	}
 }
 
-// start runs the consumer, and returns once it has caught up.
-func (in intake) start() {
-	in.t.background(in.service)
-	in.catchUp()
+func (in intake) start() { in.t.background(in.service) }
+
+// await returns once so many events have taken effect, and so many are put aside. An acknowledgement shows neither,
+// since a consumer may store an event to run it later. The database is asked only near the end, to spare it the load.
+func (in intake) await(applied, parked int) {
+	in.t.until(func() bool {
+		return in.broker.Lag(consumerName, in.topic) == 0 && int(in.runs.Load()) >= applied &&
+			in.handler.applied(in.t, in.pool) >= applied && in.t.count(in.pool, in.consumer.parked) >= parked
+	})
 }
 
-func (in intake) catchUp() {
-	in.t.until(func() bool { return in.broker.Lag(consumerName, in.topic) == 0 })
-}
-
-func (in intake) awaitEffects(events int) {
-	in.t.until(func() bool { return in.handler.applied(in.t, in.pool) >= events })
+// run starts the consumer and awaits its work.
+func (in intake) run(applied, parked int) {
+	in.start()
+	in.await(applied, parked)
 }
 
 func (in intake) verify(applied, parked int) {

@@ -26,12 +26,15 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328; fill: var(--ink) }
 // chart draws each ratio as a bar from 1x on a logarithmic scale, with a mark at its target.
 func chart(results []result) string {
 	const width, margin, peerColumn, left, right, top, row = 980, 20, 310, 500, 850, 92, 24
+	const leastDrawn = 1.0 / 64  // a run that got nothing done has a ratio of 0
 	lowest, highest := -1.0, 1.0 // powers of two
 	for _, r := range results {
-		lowest = min(lowest, math.Floor(math.Log2(min(r.Ratio, r.Target))))
+		lowest = min(lowest, math.Floor(math.Log2(min(max(r.Ratio, leastDrawn), r.Target))))
 		highest = max(highest, math.Ceil(math.Log2(max(r.Ratio, r.Target))))
 	}
-	x := func(ratio float64) float64 { return left + (right-left)*(math.Log2(ratio)-lowest)/(highest-lowest) }
+	x := func(ratio float64) float64 {
+		return left + (right-left)*(math.Log2(max(ratio, leastDrawn))-lowest)/(highest-lowest)
+	}
 	bottom := top + row*len(results)
 
 	var b strings.Builder

@@ -39,6 +39,12 @@ func (h handler) onTx(ctx context.Context, tx pgx.Tx, e delivery) error {
 	return h.outcome(e)
 }
 
+const effectsOutOfOrder = `(
+	SELECT sequence, row_number() OVER (PARTITION BY aggregate ORDER BY turn) AS place FROM effects
+) e WHERE sequence <> place`
+
+var errOnPurpose = errors.New("the handler failed on purpose")
+
 var insertsRow = handler{
 	about: "the handler inserts one row",
 	tables: `CREATE TABLE effects (
@@ -49,16 +55,14 @@ var insertsRow = handler{
 	verify: func(t *trial, pool *pgxpool.Pool, events int) {
 		t.expect("effects", t.count(pool, "effects"), events)
 		t.expect("events with an effect", query[int](t, pool, "SELECT count(DISTINCT n) FROM effects"), events)
-		t.expect("effects out of order", t.count(pool, `(
-			SELECT sequence, row_number() OVER (PARTITION BY aggregate ORDER BY turn) AS place FROM effects
-		) e WHERE sequence <> place`), 0)
+		t.expect("effects out of order", t.count(pool, effectsOutOfOrder), 0)
 	},
 }
 
 // failingOn is [insertsRow] with some events that always fail.
 func failingOn(about string, fails func(delivery) bool) handler {
 	h := insertsRow
-	h.about, h.fails, h.failure = h.about+", and "+about, fails, errors.New("the handler failed on purpose")
+	h.about, h.fails, h.failure = h.about+", and "+about, fails, errOnPurpose
 	return h
 }
 

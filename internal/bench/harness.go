@@ -40,7 +40,11 @@ type sample struct {
 	units   int
 	elapsed time.Duration
 	// observed is a figure that the run works out itself, such as a percentile.
-	observed                  float64
+	observed float64
+	// late counts the events that had no effect when the run gave up on them. Any makes the comparison a miss.
+	late int
+	// remark tells what else the run saw.
+	remark                    string
 	allocs, walBytes, peakMem float64
 	// These are processor seconds.
 	goCPU, postgresCPU float64
@@ -130,7 +134,7 @@ func (r runner) run(ctx context.Context, c benchCase) ([]result, error) {
 
 	var results []result
 	for i, m := range c.matches {
-		if r.alone && i > 0 && c.matches[i-1].waybill == m.waybill {
+		if r.alone && i > 0 && c.matches[i-1].waybill == m.waybill && m.peer != nil {
 			continue
 		}
 		res := result{Case: c.name, Variant: m.variant, Unit: m.metric.unit, Target: m.target}
@@ -159,7 +163,8 @@ func summarize(s *side, m metric, samples []sample) figures {
 		return values
 	}
 	return figures{
-		Name: s.name, Settings: s.settings, Units: samples[0].units,
+		Name: s.name, Settings: s.settings, Units: samples[0].units, Remark: samples[0].remark,
+		Late: int(slices.Max(each(func(s sample) float64 { return float64(s.late) }))),
 		Runs: each(m.of), Median: median(each(m.of)),
 		Allocs:         median(each(func(s sample) float64 { return s.allocs / float64(s.units) })),
 		WALBytes:       median(each(func(s sample) float64 { return s.walBytes / float64(s.units) })),

@@ -109,12 +109,16 @@ func (t *trial) createDatabase(template string) string {
 	return name
 }
 
-// connect returns a pool whose connections are open already.
 func (t *trial) connect(database string) *pgxpool.Pool {
 	config := t.lab.admin.Config()
 	config.ConnConfig.Database, config.MaxConns = database, poolSize
+	return t.warmPool(config)
+}
+
+// warmPool returns a pool whose connections are open already.
+func (t *trial) warmPool(config *pgxpool.Config) *pgxpool.Pool {
 	pool := t.pool(config)
-	for range poolSize {
+	for range config.MaxConns {
 		defer must(pool.Acquire(t.ctx)).Release()
 	}
 	return pool

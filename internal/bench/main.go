@@ -3,6 +3,8 @@
 //	go run -C internal/bench .                         the table of comparisons
 //	go run -C internal/bench . -case drain -quick      one case, on a small input
 //	go run -C internal/bench . -case wide              how cost grows when a job is ten times larger
+//	go run -C internal/bench . -case isolation         how long others wait beside a stream or tenant in trouble
+//	go run -C internal/bench . -case slow-stream -route kafka -variant locked
 //	go run -C internal/bench . -list                   every case, with each side's settings
 //	go run -C internal/bench . -case consume -alone -cpuprofile /tmp/cpu.out
 //	go run -C internal/bench . -json > /tmp/results.json
@@ -28,15 +30,21 @@ import (
 )
 
 type options struct {
-	cases, cpuProfile, chart             string
+	cases, route, variant                string
+	cpuProfile, chart                    string
 	json, markdown, list, alone, verbose bool
 	rounds                               int
 	sizing
 }
 
 func main() {
+	if config := os.Getenv(childVariable); config != "" {
+		os.Exit(runChild(config))
+	}
 	var o options
-	flag.StringVar(&o.cases, "case", "table", "cases to run, with commas between them; table and wide name whole sets")
+	flag.StringVar(&o.cases, "case", "table", "cases to run, with commas between them; table, isolation and wide name whole sets")
+	flag.StringVar(&o.route, "route", "", "run the isolation cases on one route, kafka or direct (default: both)")
+	flag.StringVar(&o.variant, "variant", "", "run only the comparisons whose variant contains this `text`")
 	flag.BoolVar(&o.quick, "quick", false, "use small inputs, so that each case takes under 30 s")
 	flag.Float64Var(&o.scale, "scale", 1, "multiply every input's size by this")
 	flag.IntVar(&o.rounds, "rounds", 0, "runs of each side (default: the case's own, mostly 3)")
@@ -67,7 +75,7 @@ func run(ctx context.Context, o options, args []string) (err error) {
 	case o.markdown || o.chart != "":
 		return render(o)
 	}
-	cases, err := choose(o.cases, o.sizing)
+	cases, err := choose(o)
 	if err != nil {
 		return err
 	}
@@ -108,24 +116,40 @@ func run(ctx context.Context, o options, args []string) (err error) {
 	return err
 }
 
-// choose finds the cases that a -case value names.
-func choose(names string, s sizing) (chosen []benchCase, err error) {
-	sets := map[string][]benchCase{
-		"table": slices.Concat(appendCases(s), drainCases(s), consumeCases(s), pipelineCases(s)),
-		"wide":  slices.Concat(shapeCases(s), transportCases(s), adversityCases(s), operatorCases(s)),
+// choose finds the cases that -case names, narrowed by -route and -variant.
+func choose(o options) (chosen []benchCase, err error) {
+	s, routes := o.sizing, []route{overKafka, noBroker}
+	if o.route != "" {
+		if !slices.Contains(routes, route(o.route)) {
+			return nil, fmt.Errorf("no route is called %q: give %s or %s", o.route, overKafka, noBroker)
+		}
+		routes = []route{route(o.route)}
 	}
-	all := slices.Concat(sets["table"], sets["wide"], peerTuningCases(s))
+	sets := map[string][]benchCase{
+		"table":     slices.Concat(appendCases(s), drainCases(s), consumeCases(s), outsideCases(s), pipelineCases(s)),
+		"isolation": isolationCases(s, routes),
+		"wide":      slices.Concat(shapeCases(s), transportCases(s), adversityCases(s), operatorCases(s)),
+	}
+	all := slices.Concat(sets["table"], sets["isolation"], sets["wide"], peerTuningCases(s))
 	var known []string
 	for _, c := range all {
 		sets[c.name] = []benchCase{c}
 		known = append(known, c.name)
 	}
-	for name := range strings.SplitSeq(names, ",") {
+	for name := range strings.SplitSeq(o.cases, ",") {
 		set, ok := sets[strings.ToLower(strings.TrimSpace(name))]
 		if !ok {
-			return nil, fmt.Errorf("no case is called %q: give table, wide, or any of %s", name, strings.Join(known, ", "))
+			return nil, fmt.Errorf("no case is called %q: give table, isolation, wide, or any of %s", name, strings.Join(known, ", "))
 		}
-		chosen = append(chosen, set...)
+		for _, c := range set {
+			c.matches = slices.DeleteFunc(slices.Clone(c.matches), func(m match) bool { return !strings.Contains(m.variant, o.variant) })
+			if len(c.matches) > 0 {
+				chosen = append(chosen, c)
+			}
+		}
+	}
+	if len(chosen) == 0 {
+		return nil, fmt.Errorf("no variant of %s contains %q", o.cases, o.variant)
 	}
 	return chosen, nil
 }

@@ -61,28 +61,33 @@ func riverStore[Tx any](client *river.Client[Tx]) func(context.Context, Tx, []ev
 
 func riverRelay(maxWorkers int) relay {
 	return relay{
-		name:     "River",
-		settings: fmt.Sprintf("%d workers, fetch cooldown and poll interval of %v, no job timeout; it keeps no order", maxWorkers, river.FetchCooldownMin),
-		producer: riverInsert,
-		open: func(_ *trial, pool *pgxpool.Pool, to *sink) service {
-			workers := river.NewWorkers()
-			river.AddWorker(workers, river.WorkFunc(func(_ context.Context, job *river.Job[riverEvent]) error {
-				to.take(job.Args.Data.N)
-				return nil
-			}))
-			client := must(river.NewClient(riverpgxv5.New(pool), &river.Config{
-				Queues:        map[string]river.QueueConfig{river.QueueDefault: {MaxWorkers: maxWorkers}},
-				FetchCooldown: river.FetchCooldownMin, FetchPollInterval: river.FetchPollIntervalMin, JobTimeout: -1,
-				Workers: workers, Logger: slog.Default(),
-			}))
-			return func(ctx context.Context) error {
-				if err := client.Start(ctx); err != nil {
-					return err
-				}
-				<-client.Stopped()
-				return nil
-			}
-		},
+		name: "River", settings: riverSettings(maxWorkers), producer: riverInsert,
+		open:    func(_ *trial, pool *pgxpool.Pool, to *sink) service { return riverWorking(pool, maxWorkers, to.take) },
 		settled: "SELECT NOT EXISTS (SELECT FROM river_job WHERE state IN ('available', 'running', 'retryable'))",
+	}
+}
+
+func riverSettings(maxWorkers int) string {
+	return fmt.Sprintf("%d workers, fetch cooldown and poll interval of %v, no job timeout; it keeps no order", maxWorkers, river.FetchCooldownMin)
+}
+
+// riverWorking calls work with the number of each job's event.
+func riverWorking(pool *pgxpool.Pool, maxWorkers int, work func(n int)) service {
+	workers := river.NewWorkers()
+	river.AddWorker(workers, river.WorkFunc(func(_ context.Context, job *river.Job[riverEvent]) error {
+		work(job.Args.Data.N)
+		return nil
+	}))
+	client := must(river.NewClient(riverpgxv5.New(pool), &river.Config{
+		Queues:        map[string]river.QueueConfig{river.QueueDefault: {MaxWorkers: maxWorkers}},
+		FetchCooldown: river.FetchCooldownMin, FetchPollInterval: river.FetchPollIntervalMin, JobTimeout: -1,
+		Workers: workers, Logger: slog.Default(),
+	}))
+	return func(ctx context.Context) error {
+		if err := client.Start(ctx); err != nil {
+			return err
+		}
+		<-client.Stopped()
+		return nil
 	}
 }

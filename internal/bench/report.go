@@ -27,15 +27,18 @@ type result struct {
 	Against figures `json:"against,omitzero"`
 }
 
-// figures sums up the runs of one side. All but Runs are medians.
+// figures sums up the runs of one side. All but Runs, Late and Remark are medians.
 type figures struct {
 	Name     string    `json:"name"`
 	Settings string    `json:"settings,omitzero"`
 	Units    int       `json:"units,omitzero"`
 	Median   float64   `json:"median"`
 	Runs     []float64 `json:"runs,omitzero"`
-	Allocs   float64   `json:"allocsPerUnit"`
-	WALBytes float64   `json:"walBytesPerUnit"`
+	// Late is the most events that a run gave up waiting for. Remark is the first run's.
+	Late     int     `json:"late,omitzero"`
+	Remark   string  `json:"remark,omitzero"`
+	Allocs   float64 `json:"allocsPerUnit"`
+	WALBytes float64 `json:"walBytesPerUnit"`
 	// GoMicros and PostgresMicros are processor time.
 	GoMicros       float64 `json:"goMicrosPerUnit"`
 	PostgresMicros float64 `json:"postgresMicrosPerUnit"`
@@ -45,7 +48,7 @@ type figures struct {
 
 func (r result) title() string { return strings.TrimSuffix(r.Case+": "+r.Variant, ": ") }
 
-func (r result) met() bool { return r.Ratio >= r.Target }
+func (r result) met() bool { return r.Ratio >= r.Target && r.Waybill.Late == 0 }
 
 // verdict gives the figure to judge by, what it should be, and whether it is.
 func (r result) verdict() (figure, target, outcome string) {
@@ -97,6 +100,12 @@ func printText(w io.Writer, results []result) error {
 					f.Name, number(f.Median), r.Unit, number(slices.Min(f.Runs)), number(slices.Max(f.Runs)),
 					number(f.GoMicros), number(f.PostgresMicros), number(f.Allocs), number(f.WALBytes), f.PeakMB)
 			}
+			if f.Remark != "" {
+				fmt.Fprintf(&b, "        %s\n", f.Remark)
+			}
+			if f.Late > 0 {
+				fmt.Fprintf(&b, "        gave up waiting for %d events\n", f.Late)
+			}
 		}
 	}
 	_, err := io.WriteString(w, b.String())
@@ -137,7 +146,7 @@ func readResults(r io.Reader) (results []result, err error) {
 		var res result
 		if err := decoder.Decode(&res); err != nil {
 			return nil, fmt.Errorf("%w: result %d: %w", errNoResults, len(results)+1, err)
-		} else if res.Ratio <= 0 || res.Target <= 0 {
+		} else if (res.Ratio <= 0 && res.Waybill.Late == 0) || res.Target <= 0 {
 			return nil, fmt.Errorf("%w: result %d has no ratio or no target", errNoResults, len(results)+1)
 		}
 		results = append(results, res)

@@ -112,6 +112,13 @@ func (t *trial) until(done func() bool) {
 	}
 }
 
+// within polls at leisure, and gives up after a while. It is for waits whose length is not what is measured.
+func (t *trial) within(patience time.Duration, done func() bool) {
+	for deadline := time.Now().Add(patience); !done() && time.Now().Before(deadline); {
+		t.sleep(50 * time.Millisecond)
+	}
+}
+
 func (t *trial) sleep(d time.Duration) {
 	select {
 	case <-t.ctx.Done():

@@ -64,8 +64,10 @@ func newRelay(pool *pgxpool.Pool, to bus.Publisher) service {
 
 var (
 	waybillHandle       = waybillConsumer("Handle, with defaults", inbox.Config{}, handleOnTx)
-	waybillMixTenants   = waybillConsumer("Handle, with MixTenants", inbox.Config{MixTenants: true}, handleOnTx)
+	waybillMixTenants   = waybillConsumer("Handle, with MaxBatch 500 and MixTenants", inbox.Config{MaxBatch: 500, MixTenants: true}, handleOnTx)
 	waybillHandleQueued = waybillConsumer("HandleQueued, with defaults", inbox.Config{}, handleQueued)
+	waybillShared       = waybillConsumer("Handle, with MaxBatch 500", inbox.Config{MaxBatch: 500}, handleOnTx)
+	waybillSharedQueued = waybillConsumer("HandleQueued, with MaxBatch 500", inbox.Config{MaxBatch: 500}, handleQueued)
 	waybillHandleSQL    = waybillConsumer("HandleSQL, with defaults", inbox.Config{}, handleSQL)
 )
 

@@ -61,7 +61,7 @@ func (t *trial) stuckStream(events int) intake {
 func parkingBehindOne(events int) *side {
 	return &side{settings: fmt.Sprint(events, " events are parked"), run: func(t *trial) {
 		in := t.stuckStream(events)
-		t.measure(events, in.start)
+		t.measure(events, func() { in.run(0, events) })
 		in.verify(0, events)
 	}}
 }
@@ -69,10 +69,10 @@ func parkingBehindOne(events int) *side {
 func passingStuckStream(parked int, live workload) *side {
 	return &side{settings: fmt.Sprint(parked, " events are parked; ", live), run: func(t *trial) {
 		in, messages := t.stuckStream(parked), live.messages()
-		in.start()
+		in.run(0, parked)
 		t.measure(live.events, func() {
 			in.publish(messages)
-			in.catchUp()
+			in.await(live.events, parked)
 		})
 		in.verify(live.events, parked)
 	}}
@@ -199,7 +199,7 @@ func idleConsumer(t *trial, pool *pgxpool.Pool) (wake func()) {
 	in.start()
 	return func() {
 		in.publish(w.messages())
-		in.catchUp()
+		in.await(1, 0)
 		in.verify(1, 0)
 	}
 }

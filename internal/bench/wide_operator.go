@@ -56,7 +56,7 @@ func (t *trial) quarantine(w workload) (in intake, mend func()) {
 	h.failure = inbox.Permanent(h.failure)
 	in = t.newIntake(waybillHandle, w.topic, h)
 	in.publish(w.messages())
-	in.start()
+	in.run(0, w.events)
 	return in, func() { mended.Store(true) }
 }
 
@@ -69,7 +69,7 @@ func replaying(letters int) *side {
 		registry := must(deadletter.NewRegistry(in.pool, allowingAll))
 		t.measure(letters, func() {
 			must(registry.ReplayAll(t.ctx, operator, deadletter.Filter{}, deadletter.BulkOptions{}))
-			in.awaitEffects(letters)
+			in.await(letters, 0)
 		})
 		in.verify(letters, 0)
 	}}

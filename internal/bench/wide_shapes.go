@@ -60,10 +60,10 @@ func redelivering(w workload) *side {
 	return &side{settings: w.String(), run: func(t *trial) {
 		in, messages := t.newIntake(waybillHandle, w.topic, insertsRow), w.messages()
 		in.publish(messages)
-		in.start()
+		in.run(w.events, 0)
 		t.measure(w.events, func() {
 			in.publish(messages)
-			in.catchUp()
+			in.await(w.events, 0)
 		})
 		in.verify(w.events, 0)
 	}}
@@ -74,10 +74,7 @@ func reversing(w workload) *side {
 		in, messages := t.newIntake(waybillHandle, w.topic, insertsRow), w.messages()
 		slices.Reverse(messages)
 		in.publish(messages)
-		t.measure(w.events, func() {
-			in.start()
-			in.awaitEffects(w.events)
-		})
+		t.measure(w.events, func() { in.run(w.events, 0) })
 		in.verify(w.events, 0)
 	}}
 }

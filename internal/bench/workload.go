@@ -13,7 +13,7 @@ import (
 
 const source, contentType = "order-service", "application/json"
 
-// order is an event's data. N numbers the events of a workload from 0.
+// order is an event's data. N numbers the events of a workload.
 type order struct {
 	N    int    `json:"n"`
 	Note string `json:"note"`
@@ -31,6 +31,8 @@ type workload struct {
 	events, streams, tenants int
 	// payload is the size of the data as JSON.
 	payload int
+	// first is added to the numbers of the events and streams, so that several workloads can share a topic.
+	first int
 }
 
 // orders is the usual workload: 10 tenants, 256 bytes, and five events to a stream.
@@ -64,7 +66,8 @@ type event struct {
 func (w workload) event(n int) event {
 	stream := n % w.streams
 	e := event{topic: w.topic, sequence: int64(n/w.streams + 1)}
-	e.Tenant, e.Aggregate = w.tenantPrefix+strconv.Itoa(stream%w.tenants), "ord-"+strconv.Itoa(stream)
+	e.Tenant, e.Aggregate = w.tenantPrefix+strconv.Itoa(stream%w.tenants), "ord-"+strconv.Itoa(w.first+stream)
+	n += w.first
 	length := w.payload - len(`{"n":,"note":""}`) - len(strconv.Itoa(n))
 	e.data = order{N: n, Note: noise[scatter(n, len(noise)-length):][:length]}
 	return e

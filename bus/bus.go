@@ -3,6 +3,7 @@ package bus
 import (
 	"context"
 	"errors"
+	"strings"
 )
 
 // Message is what a broker carries.
@@ -12,12 +13,30 @@ type Message struct {
 	ID    string
 	Topic string
 	// Key names the messages that must stay in order within a topic.
-	Key     string
+	Key string
+	// Headers has one entry for each name. See [JoinHeader] for a name that comes twice.
 	Headers map[string]string
 	Body    []byte
 	// Origin is where a subscriber found the message, in the form of
 	// [Result.BrokerMessageID], if it knows. Publishers ignore it.
 	Origin string
+}
+
+// HeaderSeparator stands between the values of a header that came twice. It is
+// a control character, so no codec can take the whole for a tenant or an ID.
+const HeaderSeparator = "\x1f"
+
+// JoinHeader is for a subscriber whose broker lets a header's name repeat. It
+// returns what to keep of the earlier value, if any, and the next one. Of
+// values that differ it keeps the first two, since to pick one is to guess.
+func JoinHeader(earlier, next string) string {
+	switch {
+	case earlier == "":
+		return next
+	case next == "" || next == earlier || strings.Contains(earlier, HeaderSeparator):
+		return earlier
+	}
+	return earlier + HeaderSeparator + next
 }
 
 // Result is a publisher's answer for one message.

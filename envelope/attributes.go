@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/parcelflow/waybill/bus"
 )
 
 // attribute is one field of a [Header] on the wire, where all are text.
@@ -63,6 +65,7 @@ var flawTexts = [...]string{repeated: "is given twice, with different values", n
 type attributes struct {
 	values [attributeCount]string
 	flaws  [attributeCount]flaw
+	plain  plainTrace
 	// cutShort is set when a part of the message that may hold more cannot be read.
 	cutShort bool
 }
@@ -87,12 +90,12 @@ func attributesOf(h *Header) attributes {
 	return a
 }
 
-// set notes a value. Two spellings of a name may repeat it, but not disagree.
+// set notes a value. A name may repeat it, in any spelling, but not disagree.
 func (a *attributes) set(attr attribute, value string) {
 	if value == "" {
 		return
 	}
-	if earlier := a.values[attr]; earlier != "" && earlier != value {
+	if earlier := a.values[attr]; earlier != "" && earlier != value || strings.Contains(value, bus.HeaderSeparator) {
 		a.flaws[attr] = repeated
 	}
 	a.values[attr] = value
@@ -118,15 +121,15 @@ func (a *attributes) header(topic string) (Header, error) {
 	h := Header{
 		EventID: v[attrID], EventType: v[attrType], Source: v[attrSource], Topic: topic,
 		TenantID: v[attrTenant], AggregateID: v[attrSubject], ContentType: v[attrContentType],
-		TraceID: cmp.Or(v[attrTraceID], traceIDOf(v[attrTraceParent])), TraceParent: v[attrTraceParent],
-		TraceState: v[attrTraceState], CorrelationID: v[attrCorrelation], CausationID: v[attrCausation],
+		CorrelationID: v[attrCorrelation], CausationID: v[attrCausation],
 	}
-	const aTime = "an RFC 3339 time with an offset"
+	h.TraceID, h.TraceParent, h.TraceState = a.trace()
+	const aTime = "an ISO 8601 time with an offset"
 	h.EventVersion = parse(a, attrVersion, 1, parseWhole[int], "a whole number", &problem)
 	h.AggregateSequence = parse(a, attrSequence, 0, parseWhole[int64], "a whole number", &problem)
 	h.ClosesStream = parse(a, attrClosesStream, false, parseBool, "true or false", &problem)
-	h.OccurredAt = parse(a, attrTime, time.Time{}, parseTime, aTime, &problem)
-	h.AppendedAt = parse(a, attrAppendedAt, time.Time{}, parseTime, aTime, &problem)
+	h.OccurredAt = instant(parse(a, attrTime, time.Time{}, parseTime, aTime, &problem))
+	h.AppendedAt = instant(parse(a, attrAppendedAt, time.Time{}, parseTime, aTime, &problem))
 	h.Metadata = parse(a, attrMetadata, nil, parseMetadata, "a JSON object with one text for each key", &problem)
 	if problem == nil && !a.cutShort && h.AggregateID == "" && h.AggregateSequence == 0 {
 		h.AggregateID = h.EventID // an event about nothing in particular is a stream of its own
@@ -148,38 +151,7 @@ func parse[T any](a *attributes, attr attribute, absent T, read func(string) (T,
 	return value
 }
 
-// parseWhole also takes 7.0, which is how some JSON writers spell 7.
-func parseWhole[T int | int64](text string) (T, bool) {
-	whole, fraction, _ := strings.Cut(text, ".")
-	n, err := strconv.ParseInt(whole, 10, 64)
-	return T(n), err == nil && int64(T(n)) == n && (fraction == "" || fraction == "0")
-}
-
 func parseBool(text string) (value, ok bool) {
 	value, err := strconv.ParseBool(text)
 	return value, err == nil
-}
-
-var timeLayouts = [...]string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07"}
-
-// parseTime also takes what RFC 3339 allows and package time does not (lower
-// case, a space for the T, a leap second), and ISO 8601's shorter offsets.
-func parseTime(text string) (time.Time, bool) {
-	text = strings.Replace(strings.ToUpper(text), " ", "T", 1)
-	if len(text) > 19 && text[16:19] == ":60" {
-		text = text[:16] + ":59" + text[19:]
-	}
-	for _, layout := range timeLayouts {
-		if t, err := time.Parse(layout, text); err == nil {
-			return instant(t), true
-		}
-	}
-	return time.Time{}, false
-}
-
-func formatTime(t time.Time) string {
-	if t.IsZero() {
-		return ""
-	}
-	return instant(t).Format(time.RFC3339Nano)
 }

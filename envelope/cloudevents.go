@@ -20,7 +20,8 @@ const (
 // written as strings.
 //
 // It reads both modes, whoever wrote them. An event without eventversion is
-// version 1, and one without aggregatesequence is unsequenced.
+// version 1, and one without aggregatesequence is unsequenced. One without
+// a trace context takes that of the plain traceparent and tracestate headers.
 type CloudEvents struct {
 	// Structured writes the whole event as one JSON body, in which data that is
 	// not compact JSON grows by a third. The default is binary mode: attributes
@@ -89,8 +90,11 @@ func (a *attributes) cloudEvent(message bus.Message) (Event, error) {
 
 func binaryAttributes(headers map[string]string) (attrs attributes) {
 	for name, value := range headers {
-		if attr, known := binaryAttribute(strings.ToLower(name)); known {
+		name = strings.ToLower(name)
+		if attr, known := binaryAttribute(name); known {
 			attrs.set(attr, value)
+		} else {
+			attrs.plain.set(name, value)
 		}
 	}
 	return attrs

@@ -145,6 +145,7 @@ func TestATenantInDoubtIsNeverLeftToTheDefault(t *testing.T) {
 		message bus.Message
 	}{
 		"two headers":       {"tenantid", binaryWith(t, "CE_TenantID", "tn-b")},
+		"one header twice":  {"tenantid", binaryWith(t, "ce_tenantid", bus.JoinHeader("tn-a", "tn-b"))},
 		"two members":       {"tenantid", structuredWith(t, `{`, `{"tenantid":"tn-b",`)},
 		"header and member": {"tenantid", withHeaders(structuredWith(t), map[string]string{"ce_tenantid": "tn-b"})},
 		"a list":            {"tenantid", structuredWith(t, `"tn-a"`, `["tn-a"]`)},

@@ -23,7 +23,9 @@
 // check that runs on append and on consume.
 //
 // Export the fields that an event carries. A struct with none exported is
-// refused on append, since JSON would keep nothing of it.
+// refused on append, since JSON would keep nothing of it. So are nil as the
+// whole data, and a string that is not UTF-8. Define an event that has no data
+// with struct{}.
 //
 // # Limits
 //
@@ -41,10 +43,10 @@
 //   - [Watermill], for topics that Watermill services write or read.
 //   - [Debezium], for an outbox that change data capture reads in place of a relay.
 //
-// They read names in any letter case, times with any offset and precision,
-// numbers as strings, and unknown fields. They never guess: a field that is
-// given twice with different values, or a time with no offset, is an error that
-// names the field, and the consumer quarantines the message.
+// They read names in any letter case, any ISO 8601 time with an offset, any
+// spelling of a number, and unknown fields. They never guess: an attribute that
+// is given twice with different values, or a time with no offset, is an error
+// that names it, and the consumer quarantines the message.
 //
 // # Chains
 //

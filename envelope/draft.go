@@ -62,7 +62,7 @@ func (d Draft) Seal(ctx context.Context, source, defaultTenant string) (Event, e
 		EventID: d.EventID, Source: source, Topic: d.topic,
 		TenantID: cmp.Or(d.key.Tenant, defaultTenant), AggregateID: d.key.Aggregate,
 		AggregateSequence: d.ExpectedSequence, ClosesStream: d.ClosesStream,
-		OccurredAt: instant(d.OccurredAt), TraceID: d.TraceID,
+		OccurredAt: instant(d.OccurredAt), TraceID: bareTraceID(d.TraceID),
 		CorrelationID: d.CorrelationID, CausationID: d.CausationID, Metadata: maps.Clone(d.Metadata),
 	}
 	if h.EventID == "" {
@@ -103,12 +103,4 @@ func (h *Header) inherit(ctx context.Context) {
 			h.TraceState = "" // it came from a caller, and must not fail the business change
 		}
 	}
-}
-
-// traceIDOf cuts the trace ID out of "00-<32 digits>-<16 digits>-<flags>".
-func traceIDOf(traceParent string) string {
-	if len(traceParent) < 36 || traceParent[2] != '-' || traceParent[35] != '-' {
-		return ""
-	}
-	return traceParent[3:35]
 }

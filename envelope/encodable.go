@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"unicode/utf8"
 )
 
 // encodable holds the answer of checkEncodable for each type, as an error or nil.
@@ -84,4 +85,44 @@ func isEmbeddedStruct(field reflect.StructField) bool {
 
 func encodesItself(t reflect.Type) bool {
 	return t.Implements(reflect.TypeFor[json.Marshaler]()) || t.Implements(reflect.TypeFor[encoding.TextMarshaler]())
+}
+
+type address struct {
+	at uintptr
+	of reflect.Type
+}
+
+// hasBadText reports whether encoding/json would meet a string in v that is not UTF-8.
+func hasBadText(v reflect.Value, seen map[address]bool) bool {
+	if !v.IsValid() || encodesItself(v.Type()) || v.CanAddr() && encodesItself(reflect.PointerTo(v.Type())) {
+		return false
+	}
+	if v.CanAddr() { // a field that encoding/json leaves out, for its name, may lead in a circle
+		place := address{v.UnsafeAddr(), v.Type()}
+		if seen[place] {
+			return false
+		}
+		seen[place] = true
+	}
+	switch v.Kind() {
+	case reflect.String:
+		return !utf8.ValidString(v.String())
+	case reflect.Pointer, reflect.Interface:
+		return hasBadText(v.Elem(), seen)
+	case reflect.Slice, reflect.Array, reflect.Map:
+		for key, element := range v.Seq2() {
+			if hasBadText(key, seen) || hasBadText(element, seen) {
+				return true
+			}
+		}
+	case reflect.Struct:
+		for _, field := range slices.DeleteFunc(reflect.VisibleFields(v.Type()), isEmbeddedStruct) {
+			if written, _ := route(v.Type(), field.Index); written && field.IsExported() {
+				if value, err := v.FieldByIndexErr(field.Index); err == nil && hasBadText(value, seen) {
+					return true
+				}
+			}
+		}
+	}
+	return false
 }

@@ -117,6 +117,3 @@ func (e Event) Digest() Digest {
 	hash.Sum(digest[:0])
 	return digest
 }
-
-// instant gives a time the form in which it comes back from PostgreSQL.
-func instant(t time.Time) time.Time { return t.UTC().Truncate(time.Microsecond) }

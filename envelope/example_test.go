@@ -74,5 +74,5 @@ func ExampleFieldError() {
 	if problem, ok := errors.AsType[*envelope.FieldError](err); ok {
 		fmt.Printf("%s: %s: %v\n", event.EventID, problem.Field, problem.Err)
 	}
-	// Output: evt-1: time: "2026-03-04 05:06:07" is not an RFC 3339 time with an offset
+	// Output: evt-1: time: "2026-03-04 05:06:07" is not an ISO 8601 time with an offset
 }

@@ -3,8 +3,6 @@ package envelope
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
-	"reflect"
 	"strings"
 	"unicode/utf8"
 )
@@ -63,38 +61,4 @@ func (e *Event) UnmarshalJSON(text []byte) error {
 	}
 	e.OccurredAt, e.AppendedAt = instant(e.OccurredAt), instant(e.AppendedAt)
 	return nil
-}
-
-// JSON is the default [DataCodec]. It ignores unknown fields and a byte-order
-// mark, and takes "7" and 7.0 where T has a number.
-type JSON[T any] struct{}
-
-// ContentType returns "application/json".
-func (JSON[T]) ContentType() string { return jsonContentType }
-
-// Marshal encodes data with [json.Marshal]. It refuses a T that holds a struct
-// with only unexported fields, which would be written as {}.
-func (JSON[T]) Marshal(_ Header, data T) ([]byte, error) {
-	if err := checkEncodable(reflect.TypeFor[T]()); err != nil {
-		return nil, err
-	}
-	return json.Marshal(&data) // a pointer, so that methods such as big.Int's are found
-}
-
-// Unmarshal decodes data with [json.Unmarshal]. An event with no data fits
-// only struct{}.
-func (JSON[T]) Unmarshal(_ Header, encoded []byte) (T, error) {
-	var data T
-	if _, wantsNone := any(&data).(*struct{}); wantsNone && len(encoded) == 0 {
-		return data, nil
-	}
-	encoded = bytes.TrimPrefix(encoded, byteOrderMark)
-	err := json.Unmarshal(encoded, &data)
-	if _, mismatch := errors.AsType[*json.UnmarshalTypeError](err); mismatch {
-		encoded = bytes.Clone(bytes.Trim(encoded, jsonSpace))
-		tidyNumbers(encoded, reflect.TypeFor[T](), 0)
-		data = *new(T)
-		err = json.Unmarshal(encoded, &data)
-	}
-	return data, err
 }

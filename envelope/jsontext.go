@@ -3,10 +3,12 @@ package envelope
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
-	"strings"
+	"strconv"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 )
 
@@ -15,6 +17,8 @@ import (
 // of JSON in which attributes travel.
 
 const jsonSpace = " \t\r\n"
+
+var errNotUTF8 = errors.New("is not UTF-8, as JSON must be: is it in Latin-1 or UTF-16?")
 
 // eachMember visits an object's members as they are spelled, up to the first
 // syntax error, and reports whether there was none. It copies nothing.
@@ -42,7 +46,7 @@ func eachMember(text []byte, visit func(name, value []byte)) bool {
 	}
 }
 
-// cutValue cuts text at the colon, comma or brace that follows its first value.
+// cutValue cuts text at the colon, comma, brace or bracket that follows its first value.
 // The end is 0 if there is no such value.
 func cutValue(text []byte) (value []byte, end byte, rest []byte) {
 	depth, quoted := 0, false
@@ -54,7 +58,7 @@ func cutValue(text []byte) (value []byte, end byte, rest []byte) {
 			if c == '\\' {
 				i++
 			}
-		case depth == 0 && (c == ':' || c == ',' || c == '}'):
+		case depth == 0 && (c == ':' || c == ',' || c == '}' || c == ']'):
 			if value = bytes.Trim(text[:i], jsonSpace); !json.Valid(value) {
 				return nil, 0, nil
 			}
@@ -73,7 +77,7 @@ func cutValue(text []byte) (value []byte, end byte, rest []byte) {
 // and on half of a surrogate pair.
 func jsonText(value []byte) (text string, ok bool) {
 	switch {
-	case !utf8.Valid(value):
+	case checkUnicode(value) != nil:
 		return "", false
 	case string(value) == "null":
 		return "", true
@@ -82,18 +86,44 @@ func jsonText(value []byte) (text string, ok bool) {
 	case bytes.IndexByte(value, '\\') < 0:
 		return string(value[1 : len(value)-1]), true
 	}
-	return unescape(value)
+	err := json.Unmarshal(value, &text)
+	return text, err == nil
 }
 
-func unescape(quoted []byte) (string, bool) {
-	var text string
-	err := json.Unmarshal(quoted, &text)
-	replaced := strings.Count(text, "\uFFFD")
-	if replaced > 0 {
-		spelled := strings.ReplaceAll(strings.ToLower(string(quoted)), `\\`, " ")
-		replaced -= strings.Count(spelled, "\uFFFD") + strings.Count(spelled, `\ufffd`)
+// checkUnicode refuses JSON in which package json would replace something with U+FFFD.
+func checkUnicode(text []byte) error {
+	if !utf8.Valid(text) {
+		return errNotUTF8
 	}
-	return text, err == nil && replaced == 0
+	for {
+		at := bytes.IndexByte(text, '\\')
+		if at < 0 {
+			return nil
+		}
+		text = text[at:]
+		length := len(`\n`)
+		if first := surrogate(text); first != 0 {
+			if utf16.DecodeRune(first, surrogate(text[escapeLength:])) == utf8.RuneError {
+				return fmt.Errorf("%s is half of a surrogate pair: the sender cut a character in two", text[:escapeLength])
+			}
+			length = 2 * escapeLength
+		}
+		text = text[min(length, len(text)):]
+	}
+}
+
+const escapeLength = len(`\ud83d`)
+
+// surrogate returns the half of a pair whose escape text starts with, or 0.
+func surrogate(text []byte) rune {
+	if len(text) < escapeLength || !bytes.HasPrefix(text, []byte(`\u`)) || unicode.ToLower(rune(text[2])) != 'd' {
+		return 0
+	}
+	code, err := strconv.ParseUint(string(text[2:escapeLength]), 16, 16)
+	if err != nil || !utf16.IsSurrogate(rune(code)) {
+		return 0
+	}
+	return rune(code)
 }
 
 // appendMember adds `"name":"value",`.

@@ -90,6 +90,11 @@ func (a *attributes) setJSON(attr attribute, value []byte) {
 		a.flaws[attr] = notText
 		return
 	}
+	if value[0] != '"' && (attr == attrVersion || attr == attrSequence) {
+		if digits, whole := wholeNumber(text); whole { // in a JSON number, a point never groups thousands
+			text = digits
+		}
+	}
 	a.set(attr, text)
 }
 

@@ -127,10 +127,10 @@ func checkTime(field string, t time.Time) error {
 }
 
 // size counts what the producer chose, so that an event measures no more after
-// its delivery, or as a marker, than before its append.
+// its delivery, or as a marker, than before its append. The trace context does
+// not count, since a tracing library may add one on the way.
 func (e *Event) size() int {
 	size := len(e.Data) + len(e.EventID) + len(e.Source) + len(e.Topic) + len(e.TenantID) + len(e.AggregateID) +
-		len(cmp.Or(e.TraceID, traceIDOf(e.TraceParent))) + len(e.TraceParent) + len(e.TraceState) +
 		len(e.CorrelationID) + len(e.CausationID) + len(e.ContentType) + metadataSize(e.Metadata)
 	if e.EventType != MarkerType {
 		size += len(e.EventType)

@@ -109,6 +109,7 @@ func (w Watermill) Decode(message bus.Message) (Event, error) {
 			if known && (attr == attrTenant || attr == attrType) {
 				attrs.set(attr, value)
 			}
+		case known && (attr == attrTraceParent || attr == attrTraceState): // binaryAttributes has read it
 		case known:
 			attrs.set(attr, value)
 		case checkMetadata(name, value) == nil: // a tracer's binary header is no reason to refuse an event

@@ -86,6 +86,7 @@ func (r *Relay) publishTopic(ctx context.Context, records []*record, repeat stri
 			failed.holds(record)
 			continue
 		}
+		message.Headers = withPlainTrace(message.Headers, &record.Header)
 		if repeat != "" {
 			message.ID = ident.Of(message.ID, repeat).String()
 		}

@@ -3,6 +3,7 @@ package outbox
 import (
 	"context"
 	"errors"
+	"maps"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -103,6 +104,21 @@ func (t *telemetry) published(ctx context.Context, sent []*record, began time.Ti
 	for errorType, count := range failures {
 		t.failures.Add(ctx, count, t.schema, errorLabel(errorType))
 	}
+}
+
+// withPlainTrace adds the W3C headers, where tracing libraries look for a
+// message's trace whatever its format. It leaves those that the codec wrote.
+func withPlainTrace(headers map[string]string, event *envelope.Header) map[string]string {
+	if event.TraceParent == "" || headers["traceparent"] != "" {
+		return headers
+	}
+	traced := make(map[string]string, len(headers)+2) // a codec may share its map among messages
+	maps.Copy(traced, headers)
+	traced["traceparent"] = event.TraceParent
+	if event.TraceState != "" {
+		traced["tracestate"] = event.TraceState
+	}
+	return traced
 }
 
 // traceSend adds a span to the event's own trace. The message keeps the trace

@@ -2,6 +2,7 @@ package outbox_test
 
 import (
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -14,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/outbox"
 )
 
@@ -83,4 +85,22 @@ func TestMetricsCountAndGaugesNeedNoRelay(t *testing.T) {
 	})
 	require.NoError(t, stop())
 	assert.NotContains(t, read(), "backlog")
+}
+
+func TestAMessageHasThePlainTraceHeadersInEveryFormat(t *testing.T) {
+	const parent, state = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", "vendor=a"
+	traced := envelope.WithCause(t.Context(), envelope.Header{TraceParent: parent, TraceState: state})
+	f := setUp(t)
+	for i, codec := range []envelope.Codec{envelope.CloudEvents{}, envelope.CloudEvents{Structured: true}, envelope.Watermill{}} {
+		tx := f.begin()
+		_, err := f.writer.Append(traced, tx, note("a", fmt.Sprint("traced-", i)))
+		require.NoError(t, errors.Join(err, tx.Commit(traced)))
+		f.append(note("a", fmt.Sprint("untraced-", i)))
+		require.NoError(t, f.relay(outbox.RelayConfig{Codec: codec}).Drain(t.Context()))
+
+		messages := f.bus.Messages("orders")[2*i:]
+		require.Len(t, messages, 2)
+		assert.Subset(t, messages[0].Headers, map[string]string{"traceparent": parent, "tracestate": state})
+		assert.NotContains(t, messages[1].Headers, "traceparent")
+	}
 }

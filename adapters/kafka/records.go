@@ -236,7 +236,7 @@ func (r *fieldReader) field() []byte {
 	return nil
 }
 
-// headers reads the rest of the record. Of a repeated name the last value wins.
+// headers reads the rest of the record.
 func (r *fieldReader) headers() map[string]string {
 	count := r.varint()
 	if count == 0 {
@@ -251,7 +251,7 @@ func (r *fieldReader) headers() map[string]string {
 	headers := make(map[string]string, max(0, min(count, 64)))
 	for ; count > 0 && !r.bad; count-- {
 		name := next()
-		headers[name] = next()
+		headers[name] = bus.JoinHeader(headers[name], next())
 	}
 	return headers
 }

@@ -16,10 +16,12 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kfake"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/parcelflow/waybill/adapters/kafka"
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/kafkatest"
 )
 
@@ -123,6 +125,27 @@ func TestF40_ATopicThatComesLateIsReadFromItsStart(t *testing.T) {
 			log.await(t, "and reading")
 		})
 	}
+}
+
+func TestARecordWithTwoTenantsIsMalformedAndOfNoTenant(t *testing.T) {
+	t.Parallel()
+	s := newServer(t, 1)
+	peer := kafkatest.Peer(t, s.ListenAddrs())
+	for _, second := range []string{"b", "a"} {
+		record := &kgo.Record{Topic: "orders", Value: []byte(second)}
+		for _, h := range [][2]string{{"ce_specversion", "1.0"}, {"ce_id", "e1"}, {"ce_tenantid", "a"}, {"ce_tenantid", second}} {
+			record.Headers = append(record.Headers, kgo.RecordHeader{Key: h[0], Value: []byte(h[1])})
+		}
+		require.NoError(t, peer.ProduceSync(t.Context(), record).FirstErr())
+	}
+	got := kafkatest.Record(t, s.connect(kafka.Config{}), "group", "orders").Await(t, 2)
+
+	event, err := envelope.CloudEvents{}.Decode(got[0])
+	require.ErrorContains(t, err, "tenantid: is given twice")
+	require.Equal(t, envelope.UnreadableTenant, event.TenantID)
+	event, err = envelope.CloudEvents{}.Decode(got[1])
+	require.NoError(t, err, "a repeat that agrees")
+	require.Equal(t, "a", event.TenantID)
 }
 
 func TestAbortedTransactionsAreNeverDelivered(t *testing.T) {

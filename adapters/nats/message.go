@@ -48,15 +48,20 @@ func fromNATS(msg jetstream.Msg, origin string) bus.Message {
 		Body:    msg.Data(),
 		Origin:  origin,
 	}
-	for name := range header {
+	add := func(name string, values []string) {
+		for _, value := range values {
+			m.Headers[name] = bus.JoinHeader(m.Headers[name], value)
+		}
+	}
+	for name, values := range header {
 		if !isReserved(name) {
-			m.Headers[name] = header.Get(name)
+			add(name, values)
 		}
 	}
 	// What does not parse is left out, and the inbox quarantines a message that needed it.
-	escaped, _ := url.ParseQuery(header.Get(escapedHeader))
-	for name := range escaped {
-		m.Headers[name] = escaped.Get(name)
+	escaped, _ := url.ParseQuery(strings.Join(header.Values(escapedHeader), "&"))
+	for name, values := range escaped {
+		add(name, values)
 	}
 	return m
 }

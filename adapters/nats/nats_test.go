@@ -16,6 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/envelope"
 )
 
 // The tests that need a server are in internal/integration/nats.
@@ -48,6 +49,20 @@ func TestAnyMessageSurvivesWhatTheClientDoesToHeaders(t *testing.T) {
 		}
 		assert.Equal(t, m, fromNATS(received{raw: raw}, ""))
 	})
+}
+
+func TestAMessageWithTwoTenantsIsMalformedAndOfNoTenant(t *testing.T) {
+	t.Parallel()
+	for name, header := range map[string]nats.Header{
+		"plain":             {"ce_tenantid": {"a", "b"}},
+		"plain and escaped": {"ce_tenantid": {"a"}, escapedHeader: {"ce_tenantid=b"}},
+		"escaped":           {escapedHeader: {"ce_tenantid=a", "ce_tenantid=b"}},
+	} {
+		header.Set("ce_specversion", "1.0")
+		event, err := envelope.CloudEvents{}.Decode(fromNATS(received{raw: &nats.Msg{Subject: "orders", Header: header}}, ""))
+		assert.ErrorContains(t, err, "tenantid: is given twice", name)
+		assert.Equal(t, envelope.UnreadableTenant, event.TenantID, name)
+	}
 }
 
 func TestConsumerNamesAreValidAndDistinct(t *testing.T) {

@@ -129,7 +129,12 @@ func TestRunner(t *testing.T) {
 
 func TestAnEventThatWasGivenUpOnIsAMiss(t *testing.T) {
 	t.Parallel()
-	assert.False(t, result{Ratio: 50, Target: 1, Waybill: figures{Late: 1}}.met())
+	r := result{
+		Case: "slow-stream", Peer: theLimit, Ratio: 50, Target: 1, Unit: "ms",
+		Waybill: figures{Median: 6, Late: 3}, Against: figures{Median: 300},
+	}
+	assert.False(t, r.met())
+	assert.Contains(t, markdown([]result{r}), "| slow-stream | 6 ms | 300 ms, **missed** | gave up waiting for 3 events |")
 }
 
 func TestPercentilesOfWaits(t *testing.T) {

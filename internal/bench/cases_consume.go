@@ -122,7 +122,7 @@ func (in intake) start() { in.t.background(in.service) }
 // since a consumer may store an event to run it later. The database is asked only near the end, to spare it the load.
 func (in intake) await(applied, parked int) {
 	in.t.until(func() bool {
-		return in.broker.Lag(consumerName, in.topic) == 0 && int(in.runs.Load()) >= applied &&
+		return int(in.runs.Load()) >= applied &&
 			in.handler.applied(in.t, in.pool) >= applied && in.t.count(in.pool, in.consumer.parked) >= parked
 	})
 }

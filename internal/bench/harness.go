@@ -140,7 +140,7 @@ func (r runner) run(ctx context.Context, c benchCase) ([]result, error) {
 		res := result{Case: c.name, Variant: m.variant, Unit: m.metric.unit, Target: m.target}
 		res.Waybill = summarize(m.waybill, m.metric, samples[m.waybill])
 		if m.peer == nil {
-			res.Against = figures{Name: "the limit", Median: m.limit}
+			res.Against = figures{Name: theLimit, Median: m.limit}
 		} else if !r.alone {
 			res.Against = summarize(m.peer, m.metric, samples[m.peer])
 		}

@@ -46,6 +46,17 @@ type figures struct {
 	PeakMB float64 `json:"peakHeapMB"`
 }
 
+// notes tells what the runs saw besides their figure.
+func (f figures) notes() string {
+	if f.Late == 0 {
+		return f.Remark
+	}
+	return strings.TrimPrefix(fmt.Sprintf("%s; gave up waiting for %d events", f.Remark, f.Late), "; ")
+}
+
+// theLimit is the peer of a case that has a fixed limit to keep.
+const theLimit = "the limit"
+
 func (r result) title() string { return strings.TrimSuffix(r.Case+": "+r.Variant, ": ") }
 
 func (r result) met() bool { return r.Ratio >= r.Target && r.Waybill.Late == 0 }
@@ -100,11 +111,8 @@ func printText(w io.Writer, results []result) error {
 					f.Name, number(f.Median), r.Unit, number(slices.Min(f.Runs)), number(slices.Max(f.Runs)),
 					number(f.GoMicros), number(f.PostgresMicros), number(f.Allocs), number(f.WALBytes), f.PeakMB)
 			}
-			if f.Remark != "" {
-				fmt.Fprintf(&b, "        %s\n", f.Remark)
-			}
-			if f.Late > 0 {
-				fmt.Fprintf(&b, "        gave up waiting for %d events\n", f.Late)
+			if notes := f.notes(); notes != "" {
+				fmt.Fprintf(&b, "        %s\n", notes)
 			}
 		}
 	}
@@ -157,9 +165,9 @@ func readResults(r io.Reader) (results []result, err error) {
 	return results, nil
 }
 
-// markdown writes one table for comparisons with peers, and one for growth.
+// markdown writes one table for comparisons with peers, one for growth, and one for fixed limits.
 func markdown(results []result) string {
-	var comparisons, growth string
+	var comparisons, growth, limits string
 	for _, r := range results {
 		figure, target, outcome := r.verdict()
 		if !r.met() {
@@ -167,9 +175,15 @@ func markdown(results []result) string {
 		}
 		ours, theirs := number(r.Waybill.Median)+" "+r.Unit, number(r.Against.Median)+" "+r.Unit
 		costs := []string{number(r.Waybill.Allocs), number(r.Waybill.WALBytes), fmt.Sprintf("%.0f MB", r.Waybill.PeakMB)}
-		if r.Growth != 0 {
+		switch {
+		case r.Peer == theLimit:
+			if !r.met() {
+				theirs += ", **" + outcome + "**"
+			}
+			limits += tableRow(r.title(), ours, theirs, r.Waybill.notes())
+		case r.Growth != 0:
 			growth += tableRow(append([]string{r.title(), r.Waybill.Name, theirs, ours, figure, target}, costs...)...)
-		} else {
+		default:
 			comparisons += tableRow(append([]string{r.title(), r.Peer, theirs, ours, figure, target}, costs...)...)
 		}
 	}
@@ -182,6 +196,9 @@ func markdown(results []result) string {
 	}
 	addTable(comparisons, "Case", "Peer", "Peer's median", "Waybill's median", "Ratio")
 	addTable(growth, "Case", "Larger job", "Cost at a tenth", "Cost", "Growth")
+	if limits != "" {
+		tables = append(tables, tableRow("Case", "Measured", "Limit", "Notes")+"|---|--:|--:|---|\n"+limits)
+	}
 	return strings.Join(tables, "\n")
 }
 

@@ -63,7 +63,7 @@ func redelivering(w workload) *side {
 		in.run(w.events, 0)
 		t.measure(w.events, func() {
 			in.publish(messages)
-			in.await(w.events, 0)
+			t.until(func() bool { return in.broker.Lag(consumerName, in.topic) == 0 }) // a repeat has no effect to wait for
 		})
 		in.verify(w.events, 0)
 	}}

@@ -170,6 +170,10 @@ func addEvidence(b *batch, checkpoint int64, lists [][]acceptance) {
 		brokerIDs []string
 	}
 	const maxAge = 30 * time.Minute // fits an int4 of microseconds
+	storable := escaped.ASCII
+	if b.db.utf8.Load() {
+		storable = escaped.Text
+	}
 	now, blocks := time.Now(), map[int64]*row{}
 	for _, list := range lists {
 		for _, a := range list {
@@ -181,7 +185,7 @@ func addEvidence(b *batch, checkpoint int64, lists [][]acceptance) {
 			}
 			r.offsets = append(r.offsets, int16(offset))
 			r.ages = append(r.ages, int32(min(now.Sub(a.at), maxAge).Microseconds()))
-			r.brokerIDs = append(r.brokerIDs, escaped.ASCII(a.brokerID))
+			r.brokerIDs = append(r.brokerIDs, storable(a.brokerID))
 		}
 	}
 	for block, r := range blocks {

@@ -20,6 +20,8 @@ type database struct {
 	timeout time.Duration
 	// plain is set once sessions are known to start with the settings that [pg.Send] makes.
 	plain atomic.Bool
+	// utf8 is set once the database is known to store any character.
+	utf8 atomic.Bool
 }
 
 func newDatabase(pool *pgxpool.Pool, schemaName string) (*database, error) {
@@ -37,9 +39,13 @@ func (db *database) check(ctx context.Context) error {
 	if err := db.schema.Check(ctx, db.pool, components...); err != nil {
 		return err
 	}
-	var plain bool
-	err := db.pool.QueryRow(ctx, `SELECT current_setting('default_transaction_isolation') = 'read committed' AND `+pg.HasPlainOutput).Scan(&plain)
-	db.plain.Store(plain)
+	var plain, utf8 bool
+	err := db.pool.QueryRow(ctx, `
+		SELECT current_setting('default_transaction_isolation') = 'read committed' AND `+pg.HasPlainOutput+`, `+pg.IsUTF8).Scan(&plain, &utf8)
+	if err == nil {
+		db.plain.Store(plain)
+		db.utf8.Store(utf8)
+	}
 	return err
 }
 

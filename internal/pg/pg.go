@@ -64,11 +64,14 @@ const plainOutput = `set_config('bytea_output', 'hex', true), set_config('DateSt
 const HasPlainOutput = `current_setting('bytea_output') = 'hex' AND current_setting('DateStyle') LIKE 'ISO%'
 	AND current_setting('IntervalStyle') = 'postgres'`
 
+// IsUTF8 is an SQL condition: the session can store any character.
+const IsUTF8 = `current_setting('server_encoding') = 'UTF8' AND pg_client_encoding() = 'UTF8'`
+
 // StorableText is SQL that turns a parameter with the bytes of UTF-8 into text.
 // Another encoding may lack a character, and would fail the statement each time
 // that it is tried. There, all but ASCII is spelled in octal.
 func StorableText(parameter string) string {
-	return `CASE WHEN current_setting('server_encoding') = 'UTF8' AND pg_client_encoding() = 'UTF8'
+	return `CASE WHEN ` + IsUTF8 + `
 		THEN convert_from(` + parameter + `::bytea, 'UTF8') ELSE encode(` + parameter + `::bytea, 'escape') END`
 }
 

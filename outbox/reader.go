@@ -31,6 +31,8 @@ type reader struct {
 	watched   int64
 	holders   []string
 	checkedAt time.Time
+
+	standby standby
 }
 
 // reading is the result of one read.
@@ -56,6 +58,9 @@ func (r *reader) next(ctx context.Context) (reading, error) {
 	}
 	final := r.settled
 	if len(records) > 0 {
+		if err := r.awaitStandby(ctx); err != nil {
+			return reading{}, err
+		}
 		// It may have stopped at a limit, so it says nothing beyond its last row.
 		final = min(final, records[len(records)-1].position)
 	}

@@ -47,13 +47,23 @@ BEGIN
     LOCK TABLE waybill.checkpoint IN EXCLUSIVE MODE;
     INSERT INTO waybill.checkpoint (id, token, frontier, pending)
     SELECT (SELECT coalesce(max(checkpoint), 0) FROM waybill.publications), gen_random_uuid(),
-      coalesce(max(position), 0) + 1, '{[1,)}' - coalesce(range_agg(int8range(position, position + 1)), '{}')
+      coalesce(max(upper(span)), 1), '{[1,)}' - coalesce(range_agg(span), '{}')
     FROM (
-      SELECT block + unnest(offsets) FROM waybill.publications
-      UNION ALL SELECT turn FROM waybill.parked WHERE owner = 'relay' AND closed_at IS NULL) AS dealt_with (position)
+      SELECT unnest((SELECT range_agg(int8range(block + n, block + n + 1)) FROM unnest(offsets) AS n)) FROM waybill.publications
+      UNION ALL SELECT int8range(turn, turn + 1) FROM waybill.parked WHERE owner = 'relay' AND closed_at IS NULL) AS dealt_with (span)
     HAVING NOT EXISTS (SELECT FROM waybill.checkpoint);
   END IF;
 END $waybill$;
+
+-- A commit waits for the synchronous standby only if its transaction wrote to the
+-- write-ahead log. Setting a sequence does, and leaves no dead row and no lock.
+CREATE SEQUENCE waybill.wal_touches;
+CREATE FUNCTION waybill.touch_wal() RETURNS int8 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $waybill$
+  SELECT setval('waybill.wal_touches', 1)
+$waybill$;
+
+-- The last active relay's, so that an operator's prune keeps as much. Null if it did not say.
+ALTER TABLE waybill.lease ADD COLUMN replay_window interval;
 
 -- A topic that fails leaves its request and goes on as a part of it, so that it stops no other.
 ALTER TABLE waybill.republishes

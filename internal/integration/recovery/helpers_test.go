@@ -59,7 +59,7 @@ func reconcile(t *testing.T, producer, consumer *rig.Service) map[string]int64 {
 	return behind
 }
 
-// pair is a primary with an asynchronous standby, and a service whose connections follow the primary.
+// pair is a primary with a standby, and a service whose connections follow the primary.
 type pair struct {
 	*rig.Service
 	t                *testing.T
@@ -67,10 +67,12 @@ type pair struct {
 	serving          atomic.Pointer[servers.Cluster]
 }
 
-func newPair(t *testing.T) *pair {
+func newPair(t *testing.T) *pair { return newPairWith(t, servers.Asynchronous) }
+
+func newPairWith(t *testing.T, replication servers.Replication) *pair {
 	p := &pair{t: t, primary: servers.NewCluster(t, nil)}
 	p.serving.Store(p.primary)
-	p.standby = p.primary.NewStandby(t, servers.Asynchronous)
+	p.standby = p.primary.NewStandby(t, replication)
 	p.Service = rig.New(t, p.primary.DSN(), func(c *pgxpool.Config) {
 		c.ConnConfig.DialFunc = func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, p.serving.Load().Addr())

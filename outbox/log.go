@@ -3,7 +3,6 @@ package outbox
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"strings"
 
@@ -42,7 +41,10 @@ func (db *database) read(ctx context.Context, wanted spans, maxRows int, server 
 		return err
 	}, `SELECT * FROM waybill.read_events($1::text::int8multirange, $2::int4, $3::int8, $4::text)`,
 		wanted.String(), maxRows, maxReadBytes, server)
-	return records, err
+	if err != nil {
+		return nil, err
+	}
+	return records, db.rereadGarbled(ctx, records)
 }
 
 // scanRecords gives pgx its own types to fill, which spares it a wrapper for each value.
@@ -57,8 +59,8 @@ func scanRecords(rows pgx.Rows) (records []*record, err error) {
 	}, func() error {
 		r := row
 		r.AppendedAt, r.OccurredAt = appendedAt.Time.UTC(), occurredAt.Time.UTC()
-		if err := r.setTexts(texts); err != nil {
-			return fmt.Errorf("the event at outbox position %d: %w", r.position, err)
+		if !r.setTexts(texts) {
+			r.result.Err = errGarbled
 		}
 		if r.erased {
 			r.Event = r.Marker()
@@ -70,22 +72,59 @@ func scanRecords(rows pgx.Rows) (records []*record, err error) {
 }
 
 // setTexts takes apart what the SQL function read_events has joined.
-func (r *record) setTexts(texts string) error {
+func (r *record) setTexts(texts string) (ok bool) {
 	const separator = "\x1f"
-	fields := [...]*string{
-		&r.EventID, &r.EventType, &r.Source, &r.Topic, &r.TenantID, &r.AggregateID, &r.ContentType,
-		&r.TraceID, &r.TraceParent, &r.TraceState, &r.CorrelationID, &r.CausationID,
-	}
+	fields := r.textFields()
 	if strings.Count(texts, separator) != len(fields) {
-		return errors.New("one of its texts has a control character, which no writer stores")
+		return false
 	}
 	for _, field := range fields {
 		*field, texts, _ = strings.Cut(texts, separator)
 	}
-	if texts == "" {
-		return nil
+	return r.setMetadata(texts)
+}
+
+func (r *record) textFields() [12]*string {
+	return [...]*string{
+		&r.EventID, &r.EventType, &r.Source, &r.Topic, &r.TenantID, &r.AggregateID, &r.ContentType,
+		&r.TraceID, &r.TraceParent, &r.TraceState, &r.CorrelationID, &r.CausationID,
 	}
-	return json.Unmarshal([]byte(texts), &r.Metadata)
+}
+
+// setMetadata keeps text that it cannot read under the empty key. That key is
+// invalid, so an operator sees the text, and a replay cannot publish it.
+func (r *record) setMetadata(text string) (ok bool) {
+	if ok = text == "" || json.Unmarshal([]byte(text), &r.Metadata) == nil; !ok {
+		r.Metadata = map[string]string{"": text}
+	}
+	return ok
+}
+
+var errGarbled = fmt.Errorf("%w: its row has a control character or unreadable metadata, which no writer stores", bus.ErrRejected)
+
+// rereadGarbled reads, column by column, each row that could not be taken apart.
+// It can then become a dead letter of its own stream, and stop no other.
+func (db *database) rereadGarbled(ctx context.Context, records []*record) error {
+	for _, r := range records {
+		if r.result.Err == nil {
+			continue
+		}
+		texts, err := one(ctx, db, pgx.RowTo[[]string], `
+			SELECT ARRAY[event_id, event_type, source, topic, tenant_id, aggregate_id, content_type,
+				trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata]
+			FROM waybill.events WHERE position = $1::int8`, r.position)
+		if err != nil {
+			return fmt.Errorf("the event at outbox position %d: %w", r.position, err)
+		}
+		for i, field := range r.textFields() {
+			*field = texts[i]
+		}
+		r.setMetadata(texts[len(texts)-1])
+		if r.erased {
+			r.Event = r.Marker()
+		}
+	}
+	return nil
 }
 
 // readAll passes the events at some ascending positions to use, a read at a time.

@@ -4,9 +4,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
-
-	"github.com/parcelflow/waybill/outbox"
 )
 
 func TestMetadataIsStoredWithoutHTMLEscapes(t *testing.T) {
@@ -18,9 +15,19 @@ func TestMetadataIsStoredWithoutHTMLEscapes(t *testing.T) {
 	assert.Equal(t, draft.Metadata, f.events("orders")[0].Metadata)
 }
 
-func TestASeparatorPutIntoATextByHandPublishesNothingUnderAWrongName(t *testing.T) {
+func TestRowGarbledByHandHoldsUpOnlyItsStream(t *testing.T) {
 	f := setUp(t)
-	f.append(note("a", "a1"))
-	f.exec(`UPDATE waybill.events SET event_type = 'one' || chr(31) || 'two'`)
-	require.ErrorContains(t, f.relay(outbox.RelayConfig{}).Drain(t.Context()), "control character")
+	f.append(note("a", "a1"), note("a", "a2"), note("b", "b1"), note("c", "c1"))
+	f.exec(`UPDATE waybill.events SET event_type = 'one' || chr(31) || 'two' WHERE event_id = 'a1'`)
+	f.exec(`UPDATE waybill.events SET metadata = '{"count": 1}' WHERE event_id = 'b1'`)
+	f.drain()
+	f.replay("a1")
+	f.replay("b1")
+	f.drain()
+	assert.Equal(t, "c1", f.published())
+	assert.Equal(t, []string{"a1 quarantined PUBLISH_REJECTED", "a2 waiting BEHIND", "b1 quarantined PUBLISH_REJECTED"}, f.letters())
+
+	f.waive("a1")
+	f.drain()
+	assert.Equal(t, "c1 a1! a2", f.published())
 }

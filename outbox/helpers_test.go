@@ -80,6 +80,12 @@ func setUp(t *testing.T, configure ...func(*pgxpool.Config)) *fixture {
 func open(t *testing.T, pool *pgxpool.Pool, name string) *fixture {
 	t.Helper()
 	require.NoError(t, outbox.Migrate(t.Context(), pool, name))
+	return attach(t, pool, name)
+}
+
+// attach is open without migrating.
+func attach(t *testing.T, pool *pgxpool.Pool, name string) *fixture {
+	t.Helper()
 	s, err := schema.New(name)
 	require.NoError(t, err)
 	f := &fixture{t: t, pool: pool, schema: name, sql: s.SQL, bus: membus.New()}

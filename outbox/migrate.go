@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/parcelflow/waybill/internal/parked"
@@ -36,7 +37,12 @@ func Migrate(ctx context.Context, pool *pgxpool.Pool, schemaName string) error {
 	if err := db.schema.Migrate(ctx, pool, components...); err != nil {
 		return err
 	}
-	if err := db.exec(ctx, `SELECT waybill.restore_rows()`); err != nil {
+	// With no timeout but the caller's, since it may read all the evidence.
+	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		_, err := tx.Exec(ctx, db.schema.SQL(`SELECT waybill.restore_rows()`))
+		return err
+	})
+	if err != nil {
 		return fmt.Errorf("check the outbox's checkpoint and lease: %w", err)
 	}
 	return db.healSequence(ctx)

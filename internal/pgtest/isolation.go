@@ -65,9 +65,10 @@ func Schema(t testing.TB) string {
 }
 
 // Database returns the connection string of a new, empty database, dropped when the test ends.
-func Database(t testing.TB) string {
+// The options are those of CREATE DATABASE.
+func Database(t testing.TB, options ...string) string {
 	t.Helper()
-	dsn, drop, err := createDatabase()
+	dsn, drop, err := createDatabase(options...)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, drop()) })
 	return dsn
@@ -86,9 +87,9 @@ func NewDatabase() (dsn string, drop func()) {
 	}
 }
 
-func createDatabase() (dsn string, drop func() error, err error) {
+func createDatabase(options ...string) (dsn string, drop func() error, err error) {
 	name := uniqueName()
-	if err := shared.exec("CREATE DATABASE " + name + " TEMPLATE template0"); err != nil {
+	if err := shared.exec("CREATE DATABASE " + name + " TEMPLATE template0 " + strings.Join(options, " ")); err != nil {
 		return "", nil, err
 	}
 	return WithDatabase(DSN(), name), func() error { return shared.exec("DROP DATABASE " + name + " WITH (FORCE)") }, nil

@@ -29,18 +29,11 @@ import (
 func TestMain(m *testing.M) { pgtest.Main(m) }
 
 func export(dir, schema string) error {
-	for _, migrations := range []func(string) (map[string]string, error){outbox.Migrations, inbox.Migrations} {
-		files, err := migrations(schema)
-		if err != nil {
-			return err
-		}
-		for name, script := range files {
-			if err := os.WriteFile(filepath.Join(dir, name), []byte(script), 0o644); err != nil {
-				return err
-			}
-		}
+	if _, err := outbox.WriteMigrations(dir, schema); err != nil {
+		return err
 	}
-	return nil
+	_, err := inbox.WriteMigrations(dir, schema)
+	return err
 }
 
 func dump(t *testing.T, dsn string) string {
@@ -52,24 +45,25 @@ func dump(t *testing.T, dsn string) string {
 	return regexp.MustCompile(`(?m)^\\(un)?restrict .*$`).ReplaceAllString(string(text), "")
 }
 
+var tools = map[string]func(*testing.T, *sql.DB, string){
+	"goose": func(t *testing.T, db *sql.DB, dir string) {
+		provider, err := goose.NewProvider(goose.DialectPostgres, db, os.DirFS(dir))
+		require.NoError(t, err)
+		_, err = provider.Up(t.Context())
+		require.NoError(t, err)
+	},
+	"golang-migrate": func(t *testing.T, db *sql.DB, dir string) {
+		driver, err := migratepg.WithInstance(db, &migratepg.Config{})
+		require.NoError(t, err)
+		m, err := migrate.NewWithDatabaseInstance("file://"+dir, "postgres", driver)
+		require.NoError(t, err)
+		require.NoError(t, m.Up())
+		require.NoError(t, errors.Join(m.Close()))
+	},
+}
+
 func TestOtherToolsBuildTheSameSchema(t *testing.T) {
 	t.Parallel()
-	tools := map[string]func(*testing.T, *sql.DB, string){
-		"goose": func(t *testing.T, db *sql.DB, dir string) {
-			provider, err := goose.NewProvider(goose.DialectPostgres, db, os.DirFS(dir))
-			require.NoError(t, err)
-			_, err = provider.Up(t.Context())
-			require.NoError(t, err)
-		},
-		"golang-migrate": func(t *testing.T, db *sql.DB, dir string) {
-			driver, err := migratepg.WithInstance(db, &migratepg.Config{})
-			require.NoError(t, err)
-			m, err := migrate.NewWithDatabaseInstance("file://"+dir, "postgres", driver)
-			require.NoError(t, err)
-			require.NoError(t, m.Up())
-			require.NoError(t, errors.Join(m.Close()))
-		},
-	}
 	for _, schema := range []string{"waybill", `Their "odd"; it's é`} {
 		dir, dsn := t.TempDir(), pgtest.Database(t)
 		require.NoError(t, export(dir, schema))
@@ -88,6 +82,50 @@ func TestOtherToolsBuildTheSameSchema(t *testing.T) {
 				apply(t, db, dir)
 				assert.Equal(t, want, dump(t, dsn))
 				migrateAll(t, dsn) // it would fail on the first table if it took anything for missing
+			})
+		}
+	}
+}
+
+func TestOtherToolsUpgradeAndAdoptTheHalvesInEitherOrder(t *testing.T) {
+	t.Parallel()
+	fresh := pgtest.Database(t)
+	pool := pgtest.Connect(t, fresh)
+	require.NoError(t, errors.Join(outbox.Migrate(t.Context(), pool, ""), inbox.Migrate(t.Context(), pool, "")))
+	want := dump(t, fresh)
+	halves := []struct {
+		released string
+		files    func(string) (map[string]string, error)
+		write    func(string, string) ([]string, error)
+	}{
+		{"0002_waybill_outbox.up.sql", outbox.Migrations, outbox.WriteMigrations},
+		{"0003_waybill_inbox.up.sql", inbox.Migrations, inbox.WriteMigrations},
+	}
+	for name, apply := range tools {
+		for i, first := range halves {
+			t.Run(name+" "+first.released, func(t *testing.T) {
+				dir, dsn := t.TempDir(), pgtest.Database(t)
+				up := func() {
+					db, err := sql.Open("pgx", dsn)
+					require.NoError(t, err)
+					defer db.Close()
+					apply(t, db, dir)
+				}
+				files, err := first.files("")
+				require.NoError(t, err)
+				for _, file := range []string{"0001_waybill_deadletter.up.sql", first.released} {
+					require.NoError(t, os.WriteFile(filepath.Join(dir, "7"+file), []byte(files[file]), 0o644))
+				}
+				up()
+				for _, write := range []func(string, string) ([]string, error){first.write, halves[1-i].write} {
+					_, err := write(dir, "")
+					require.NoError(t, err)
+					up()
+					again, err := write(dir, "")
+					require.NoError(t, err)
+					assert.Empty(t, again)
+				}
+				assert.Equal(t, want, dump(t, dsn))
 			})
 		}
 	}

@@ -164,3 +164,21 @@ func TestF53_MoveByLogicalReplication(t *testing.T) {
 	moved.AwaitLetters()
 	assert.Empty(t, reconcile(t, moved, moved))
 }
+
+func TestSchemaOnlyDumpIsNotReadyUntilMigrated(t *testing.T) {
+	t.Parallel()
+	dsn, broker, ctx := pgtest.Database(t), membus.New(), t.Context()
+	rig.New(t, dsn).Append("z1")
+	copied := restore(t, dump(t, dsn, "--schema-only"), pgtest.Database(t))
+	copied.Append("a1")
+	require.ErrorIs(t, copied.Relay(broker, outbox.RelayConfig{}).Ready(ctx), outbox.ErrNotMigrated)
+	_, err := copied.Outbox.Status(ctx, rig.Operator.Actor, "")
+	require.ErrorIs(t, err, outbox.ErrNotMigrated)
+
+	require.NoError(t, inbox.Migrate(ctx, copied.Pool, ""))
+	require.NoError(t, outbox.Migrate(ctx, copied.Pool, ""))
+	copied.Append("a2")
+	copied.RunRelay(broker)
+	copied.RunConsumer(broker, inbox.Config{})
+	copied.AwaitEffects("a1", "a2")
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 )
 
 // Message is what a broker carries.
@@ -68,6 +69,13 @@ type Publisher interface {
 	// ctx ends at the latest. Once a message fails, no later message with its
 	// topic and key is reported as accepted. Publish does not change messages.
 	Publish(ctx context.Context, messages []Message) []Result
+}
+
+// Patient is a [Publisher] with a timeout that its user can set.
+type Patient interface {
+	// Patience is how long a call to Publish must be allowed for that timeout to
+	// take effect, or 0. A relay's default timeout is never shorter.
+	Patience() time.Duration
 }
 
 // Subscription says what to receive.

@@ -10,6 +10,7 @@ import (
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/retention"
@@ -35,7 +36,8 @@ type RelayConfig struct {
 	// default is 200 ms.
 	PollInterval time.Duration
 	// PublishTimeout bounds one call to the publisher, and so how long a topic
-	// that hangs can delay the others, once. The default is 10 seconds.
+	// that hangs can delay the others, once. The default is 10 seconds, or
+	// longer if the publisher is a [bus.Patient] one that needs it.
 	PublishTimeout time.Duration
 	// LeaseDuration is how long the others wait for an active relay that died
 	// without a word. The default is 10 seconds.
@@ -66,14 +68,18 @@ type RelayConfig struct {
 	MeterProvider  metric.MeterProvider
 }
 
-func (c RelayConfig) withDefaults() (RelayConfig, error) {
+func (c RelayConfig) withDefaults(publisher bus.Publisher) (RelayConfig, error) {
+	publishTimeout := 10 * time.Second
+	if patient, ok := publisher.(bus.Patient); ok {
+		publishTimeout = max(publishTimeout, patient.Patience())
+	}
 	for _, d := range []struct {
 		name     string
 		value    *time.Duration
 		fallback time.Duration
 	}{
 		{"PollInterval", &c.PollInterval, 200 * time.Millisecond},
-		{"PublishTimeout", &c.PublishTimeout, 10 * time.Second},
+		{"PublishTimeout", &c.PublishTimeout, publishTimeout},
 		{"LeaseDuration", &c.LeaseDuration, 10 * time.Second},
 		{"ShutdownTimeout", &c.ShutdownTimeout, 15 * time.Second},
 		{"ReplayWindow", &c.ReplayWindow, DefaultReplayWindow},

@@ -18,6 +18,9 @@ func (r *Relay) leasePeriod() time.Duration { return min(time.Second, r.config.L
 
 // claim takes or renews the lease, by the database's clock. It also reports
 // whether a republish is due, to spare an idle relay a query.
+//
+// The lease tells [Admin.Prune] how the relay keeps events. A one-off drain may
+// have been given no settings, so it can only make that stricter.
 func (r *Relay) claim(ctx context.Context, holder pgtype.UUID) (held, republishDue bool, err error) {
 	err = r.db.poll(ctx, func(rows pgx.Rows) error {
 		if held = rows.Next(); held {
@@ -25,10 +28,11 @@ func (r *Relay) claim(ctx context.Context, holder pgtype.UUID) (held, republishD
 		}
 		return rows.Err()
 	}, `
-		UPDATE waybill.lease SET holder = $1::uuid, expires_at = clock_timestamp() + $2::interval, archives = $3::bool
+		UPDATE waybill.lease SET holder = $1::uuid, expires_at = clock_timestamp() + $2::interval,
+			archives = $3::bool OR archives AND $5::bool, replay_window = greatest($4::interval, CASE WHEN $5::bool THEN replay_window END)
 		WHERE holder IS NULL OR holder = $1::uuid OR expires_at < clock_timestamp()
 		RETURNING EXISTS (SELECT FROM waybill.republishes WHERE due_at <= now())`,
-		holder, r.config.LeaseDuration, r.config.Archive != nil)
+		holder, r.config.LeaseDuration, r.config.Archive != nil, r.config.ReplayWindow, !r.running.Load())
 	return held, republishDue, err
 }
 

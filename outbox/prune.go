@@ -1,7 +1,6 @@
 package outbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,7 +24,7 @@ const (
 // PruneRequest says what [Admin.Prune] deletes.
 type PruneRequest struct {
 	// OlderThan is how long ago an event must have been published. The default
-	// is 7 days, whatever [RelayConfig.ReplayWindow] the relay has.
+	// is the [RelayConfig.ReplayWindow] that a relay last ran with, or else 7 days.
 	OlderThan time.Duration `json:"olderThan,omitzero"`
 	// ByAgeAlone goes by the time of the append, and deletes events that no
 	// relay has published. It is for an outbox that only change data capture
@@ -47,16 +46,19 @@ type Pruned struct {
 // itself. It needs authority over all tenants and, unless it is a dry run, a
 // reason. With an error it returns what it had deleted by then.
 func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request PruneRequest) (Pruned, error) {
-	request.OlderThan = cmp.Or(request.OlderThan, DefaultReplayWindow)
-	entry := audit.Entry[deadletter.Action]{
-		Actor: decision.Actor, Reason: decision.Reason, Action: deadletter.ActionPrune,
-		Subject: fmt.Sprintf("outbox events published over %s ago", request.OlderThan),
-	}
-	if request.ByAgeAlone {
-		entry.Subject = fmt.Sprintf("outbox events appended over %s ago, published or not", request.OlderThan)
-	}
+	entry := audit.Entry[deadletter.Action]{Actor: decision.Actor, Reason: decision.Reason, Action: deadletter.ActionPrune, Subject: "outbox events"}
 	if err := a.gate.Authorize(ctx, entry); err != nil {
 		return Pruned{}, err
+	}
+	if request.OlderThan == 0 {
+		var err error
+		if request.OlderThan, err = a.db.replayWindow(ctx); err != nil {
+			return Pruned{}, a.gate.Explain(ctx, err)
+		}
+	}
+	entry.Subject = fmt.Sprintf("outbox events published over %s ago", request.OlderThan)
+	if request.ByAgeAlone {
+		entry.Subject = fmt.Sprintf("outbox events appended over %s ago, published or not", request.OlderThan)
 	}
 	if err := a.db.mayPrune(ctx, request); err != nil {
 		return Pruned{}, a.gate.Explain(ctx, err)
@@ -77,6 +79,19 @@ func (a *Admin) Prune(ctx context.Context, decision deadletter.Decision, request
 		err = a.gate.Record(ctx, a.db.pool, entry, audit.Done)
 	}
 	return Pruned{Events: pass.count}, err
+}
+
+// replayWindow returns the one that a relay last ran with.
+func (db *database) replayWindow(ctx context.Context) (time.Duration, error) {
+	window, err := one(ctx, db, pgx.RowTo[*time.Duration], `
+		SELECT coalesce(replay_window, CASE WHEN expires_at <= now() THEN $1::interval END) FROM waybill.lease`, DefaultReplayWindow)
+	if err != nil {
+		return 0, err
+	}
+	if window == nil {
+		return 0, errors.New("outbox: the active relay is of an older build, which does not tell its replay window: set PruneRequest.OlderThan")
+	}
+	return *window, nil
 }
 
 func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {

@@ -202,3 +202,28 @@ func TestArchiveThatPanicsKeepsItsEvents(t *testing.T) {
 	f.awaitPublished("a1 a2")
 	assert.Equal(t, 2, f.count(`waybill.events`))
 }
+
+func TestPruneKeepsEventsAsLongAsTheRelayDoes(t *testing.T) {
+	const day = 24 * time.Hour
+	f, ctx := setUp(t), t.Context()
+	prunable := func() int64 {
+		pruned, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{DryRun: true})
+		require.NoError(t, err)
+		return pruned.Events
+	}
+	stop := f.run(outbox.RelayConfig{ReplayWindow: 20 * day, Archive: func(context.Context, []envelope.Event) error { return nil }})
+	f.append(note("a", "a1"))
+	f.settled()
+	stop()
+	f.drain() // with no settings
+	f.exec(`UPDATE waybill.publications SET recorded_at = now() - $1::interval`, 19*day)
+	assert.Zero(t, prunable())
+	f.exec(`UPDATE waybill.publications SET recorded_at = now() - $1::interval`, 21*day)
+	assert.EqualValues(t, 1, prunable())
+	_, err := f.admin.Prune(ctx, ops, outbox.PruneRequest{})
+	require.ErrorContains(t, err, "the relay archives")
+
+	f.exec(`UPDATE waybill.lease SET replay_window = NULL, expires_at = 'infinity'`) // as an older build leaves it
+	_, err = f.admin.Prune(ctx, ops, outbox.PruneRequest{DryRun: true})
+	assert.ErrorContains(t, err, "set PruneRequest.OlderThan")
+}

@@ -48,7 +48,7 @@ func NewRelay(pool *pgxpool.Pool, publisher bus.Publisher, config RelayConfig) (
 	if err != nil {
 		return nil, err
 	}
-	if config, err = config.withDefaults(); err != nil {
+	if config, err = config.withDefaults(publisher); err != nil {
 		return nil, err
 	}
 	telemetry, err := newTelemetry(config, db.schema.Name())

@@ -439,3 +439,22 @@ func TestPublisherThatIgnoresItsDeadlineIsUnhealthy(t *testing.T) {
 	stuck.open()
 	pgtest.Eventually(t, func() bool { return relay.Healthy() == nil })
 }
+
+type patientPublisher struct{ publisherFunc }
+
+func (patientPublisher) Patience() time.Duration { return time.Hour }
+
+func TestDefaultTimeoutDoesNotCutAPublishersOwnShort(t *testing.T) {
+	f := setUp(t)
+	for given, want := range map[time.Duration]time.Duration{0: time.Hour, time.Minute: time.Minute} {
+		var allowed time.Duration
+		publisher := patientPublisher{func(ctx context.Context, messages []bus.Message) []bus.Result {
+			deadline, _ := ctx.Deadline()
+			allowed = time.Until(deadline)
+			return f.bus.Publish(ctx, messages)
+		}}
+		f.append(note("a", ""))
+		require.NoError(t, f.relayOn(f.pool, publisher, outbox.RelayConfig{PublishTimeout: given}).Drain(t.Context()))
+		assert.InEpsilon(t, want, allowed, 0.1)
+	}
+}

@@ -54,23 +54,31 @@ type Bus struct {
 	pool    *pool
 	cluster *cluster
 	stalls  stalls
+	// patience is zero unless Config.Timeout was given.
+	patience time.Duration
 }
 
 var (
 	_ bus.Publisher  = (*Bus)(nil)
 	_ bus.Subscriber = (*Bus)(nil)
+	_ bus.Patient    = (*Bus)(nil)
 )
 
 // New checks config and returns a Bus. It connects on first use, so a service
 // can start while Kafka is down.
 func New(config Config) (*Bus, error) {
+	patience := config.Timeout * 4 / 3 // Publish keeps a quarter of its time back
 	config = config.withDefaults()
 	if err := config.validate(); err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
 	pool := newPool(config)
-	return &Bus{config: config, pool: pool, cluster: newCluster(pool, config.Brokers)}, nil
+	return &Bus{config: config, pool: pool, cluster: newCluster(pool, config.Brokers), patience: patience}, nil
 }
+
+// Patience implements [bus.Patient], so that a relay's default timeout does not
+// cut [Config.Timeout] short.
+func (b *Bus) Patience() time.Duration { return b.patience }
 
 // Close releases the connections. Call it once Publish and Subscribe have
 // returned. The error is always nil.

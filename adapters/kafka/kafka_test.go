@@ -65,6 +65,16 @@ func TestNewNamesTheBadSetting(t *testing.T) {
 	}
 }
 
+func TestOnlyAGivenTimeoutAsksTheRelayForMoreTime(t *testing.T) {
+	t.Parallel()
+	for timeout, want := range map[time.Duration]time.Duration{0: 0, 30 * time.Second: 40 * time.Second} {
+		b, err := kafka.New(kafka.Config{Brokers: []string{"127.0.0.1:9092"}, Timeout: timeout})
+		require.NoError(t, err)
+		assert.Equal(t, want, b.Patience())
+		require.NoError(t, b.Close())
+	}
+}
+
 func TestEveryCodecIsSharedWithAnotherClient(t *testing.T) {
 	t.Parallel()
 	for ours, theirs := range map[compress.Compression]kgo.CompressionCodec{

@@ -24,8 +24,8 @@ const (
 
 // Config tunes a [Bus].
 type Config struct {
-	// Options go to the NATS client: credentials, TLS, a connection name. The
-	// adapter overrides those that limit reconnecting or buffer in an outage.
+	// Options go to the NATS client: credentials, TLS, a connection name.
+	// Connect refuses those that limit reconnecting or buffer in an outage.
 	Options []nats.Option
 	// AckWait is how long a crashed subscriber holds up its topics. It does not
 	// limit how long a handler runs. At least 3 s; zero means 10 s.
@@ -70,15 +70,13 @@ func Connect(url string, config Config) (*Bus, error) {
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
 			b.log.Warn("NATS reported an error", "error", err)
 		}),
-	}
-	required := []nats.Option{
 		nats.RetryOnFailedConnect(true),
 		nats.MaxReconnects(-1),
 		nats.IgnoreAuthErrorAbort(),
 		nats.ReconnectBufSize(-1),
 	}
 	var err error
-	if b.conn, err = nats.Connect(url, slices.Concat(defaults, config.Options, required)...); err != nil {
+	if b.conn, err = nats.Connect(url, slices.Concat(defaults, config.Options, []nats.Option{requireEndlessReconnects})...); err != nil {
 		return nil, fmt.Errorf("nats: connect: %w", err)
 	}
 	if b.js, err = jetstream.New(b.conn, jetstream.WithDefaultTimeout(requestTimeout)); err != nil {
@@ -86,6 +84,20 @@ func Connect(url string, config Config) (*Bus, error) {
 		return nil, fmt.Errorf("nats: connect: %w", err)
 	}
 	return b, nil
+}
+
+// requireEndlessReconnects refuses the options under which an outage would end
+// the connection for good, or send a message after its failure was reported.
+func requireEndlessReconnects(o *nats.Options) error {
+	for option, given := range map[string]bool{
+		"NoReconnect": !o.AllowReconnect, "MaxReconnects": o.MaxReconnect >= 0,
+		"RetryOnFailedConnect(false)": !o.RetryOnFailedConnect, "ReconnectBufSize": o.ReconnectBufSize >= 0,
+	} {
+		if given {
+			return fmt.Errorf("remove nats.%s from Config.Options: the adapter must reconnect without end, and buffer nothing meanwhile", option)
+		}
+	}
+	return nil
 }
 
 // Close closes the connection. Call it after the relay and the consumers have

@@ -161,3 +161,17 @@ func FuzzHeaders(f *testing.F) {
 		require.Equal(t, first, fromNATS(received{raw: toNATS(first)}, ""), "what was read must survive another trip")
 	})
 }
+
+func TestOptionsThatLimitReconnectingAreRefusedByName(t *testing.T) {
+	t.Parallel()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer listener.Close()
+	for name, option := range map[string]nats.Option{
+		"NoReconnect": nats.NoReconnect(), "MaxReconnects": nats.MaxReconnects(3),
+		"RetryOnFailedConnect": nats.RetryOnFailedConnect(false), "ReconnectBufSize": nats.ReconnectBufSize(1024),
+	} {
+		_, err := Connect(listener.Addr().String(), Config{Options: []nats.Option{option}})
+		assert.ErrorContains(t, err, "remove nats."+name)
+	}
+}

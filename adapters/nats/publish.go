@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -26,6 +27,11 @@ const (
 
 // Publish implements [bus.Publisher].
 func (b *Bus) Publish(ctx context.Context, messages []bus.Message) []bus.Result {
+	// A caller who allows more time is not held to the default. Half is left for other messages.
+	timeout := requestTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		timeout = max(timeout, time.Until(deadline)/2)
+	}
 	vet := map[string]func() error{}
 	for _, m := range messages {
 		if vet[m.Topic] == nil {
@@ -36,7 +42,7 @@ func (b *Bus) Publish(ctx context.Context, messages []bus.Message) []bus.Result 
 		if err := vet[m.Topic](); err != nil {
 			return b.failure(m.Topic, err)
 		}
-		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+		ctx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
 		ack, err := b.js.PublishMsg(ctx, toNATS(m))
 		if err != nil {

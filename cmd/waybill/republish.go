@@ -119,5 +119,5 @@ func (a *app) awaitRepublication(ctx context.Context, db *database, r *outbox.Re
 		}
 		progress("Republished %d of %d.", r.Published, r.Events)
 	}
-	return attentionIf(r.Rejected > 0 || r.Cancelled)
+	return attentionIf(r.Rejected > 0 || r.Published < r.Events)
 }

@@ -47,8 +47,8 @@ func (a *app) pruneCommand() *cobra.Command {
 	cmd := command("prune", `Delete old events, receipts and closed letters now
 
 Running relays and consumers do this by themselves. An inbox is pruned by the
-windows that its consumers last ran with. An outbox does not know its relay's
-window, so it is pruned only with --older-than.`, cobra.NoArgs, func(ctx context.Context, _ []string) error {
+windows that its consumers last ran with. An outbox is pruned only with
+--older-than.`, cobra.NoArgs, func(ctx context.Context, _ []string) error {
 		db, err := a.one(ctx, partLetters)
 		switch {
 		case err != nil:

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
@@ -49,25 +50,21 @@ func (a *Admin) Status(ctx context.Context, actor, tenant string) ([]Status, err
 	return statuses, a.gate.Explain(ctx, err)
 }
 
-func readStatus(ctx context.Context, db schema.Querier, s *schema.Schema, tenant string) ([]Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, pg.Timeout)
-	defer cancel()
-	rows, _ := db.Query(ctx, s.SQL(`
+func readStatus(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, tenant string) ([]Status, error) {
+	return pg.Collect(ctx, pool, func(row pgx.CollectableRow) (Status, error) {
+		var s Status
+		err := row.Scan(&s.Consumer, &s.Topics, &s.Replicas, &s.Paused, &s.PausedTenants, &s.Duplicates, pg.UTC(&s.LastAppliedAt), &s.Lag)
+		if tenant != deadletter.AllTenants {
+			s.Duplicates, s.LastAppliedAt, s.Lag = 0, time.Time{}, 0
+		}
+		return s, err
+	}, s.SQL(`
 		SELECT name, topics,
 			(SELECT count(*) FROM waybill.replicas WHERE consumer = name AND seen_at > now() - $2::interval),
 			EXISTS (SELECT FROM waybill.pauses WHERE consumer = name AND tenant_id = '*'),
 			ARRAY(SELECT tenant_id FROM waybill.pauses WHERE consumer = name AND tenant_id <> '*' AND $1::text IN ('*', tenant_id) ORDER BY 1),
 			duplicates, last_applied_at, coalesce(lag, '0')
 		FROM waybill.consumers ORDER BY name`), tenant, liveWithin)
-	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (Status, error) {
-		var s Status
-		var lastApplied pgtype.Timestamptz
-		err := row.Scan(&s.Consumer, &s.Topics, &s.Replicas, &s.Paused, &s.PausedTenants, &s.Duplicates, &lastApplied, &s.Lag)
-		if s.LastAppliedAt = lastApplied.Time.UTC(); tenant != deadletter.AllTenants {
-			s.Duplicates, s.LastAppliedAt, s.Lag = 0, time.Time{}, 0
-		}
-		return s, err
-	})
 }
 
 // Receipt is the proof that a consumer dealt with an event.

@@ -126,3 +126,14 @@ func TestRunningRelayEndsWhenItsLeaseRowIsLost(t *testing.T) {
 	f.exec(`DELETE FROM waybill.lease`)
 	assert.ErrorIs(t, await(t, ended), outbox.ErrNotMigrated)
 }
+
+func TestEmptyTablesOfTheFirstVersionAreUpgraded(t *testing.T) {
+	t.Parallel()
+	f := released(t, pgtest.Database(t))
+	f.exec(`TRUNCATE waybill.checkpoint, waybill.lease, waybill.migrations`)
+	require.NoError(t, f.migrate())
+	f.append(note("a", "a1"))
+	f.drain()
+	assert.Equal(t, "a1", f.published())
+	f.requireIDsByTenant()
+}

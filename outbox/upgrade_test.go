@@ -92,11 +92,12 @@ func TestUpgradeHoldsUpNoAppendForASecond(t *testing.T) {
 	t.Parallel()
 	dsn, ctx := pgtest.Database(t), t.Context()
 	f := released(t, dsn)
-	f.exec(`
+	_, err := f.pool.Exec(ctx, `
 		INSERT INTO waybill.events (occurred_at, stream, event_version, closes_stream, event_id, event_type, source, topic, tenant_id,
 			aggregate_id, content_type, trace_id, trace_parent, trace_state, correlation_id, causation_id, metadata, data)
 		SELECT now(), id, 1, false, id::text, 'Noted', 'shop', 'orders', 'tn-' || n % 100, n::text, '', '', '', '', '', '', '', '"data"'
 		FROM generate_series(1, $1::int4) AS n, LATERAL (SELECT lpad(to_hex(n), 32, '0')::uuid) AS made (id)`, *upgradeEvents)
+	require.NoError(t, err)
 	writers := f.appendAll(dsn)
 	writers.awaitMore(t)
 

@@ -2,6 +2,7 @@ package waybilltest
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"sync"
 	"testing"
@@ -33,9 +34,11 @@ func Appended[T any](t testing.TB, db Querier, schemaName string, definition env
 	t.Helper()
 	s, err := schema.New(schemaName)
 	check(t, err)
+	// Times and bytes are spelled out, since pgx cannot read every style that a session may have.
 	rows, err := db.Query(t.Context(), s.SQL(`
-		SELECT event_id, source, tenant_id, coalesce(sequence, 0), closes_stream, occurred_at, appended_at, trace_id, trace_parent,
-			trace_state, correlation_id, causation_id, nullif(metadata, '')::json, content_type, data
+		SELECT event_id, source, tenant_id, coalesce(sequence, 0), closes_stream,
+			(extract(epoch FROM occurred_at) * 1000000)::int8, (extract(epoch FROM appended_at) * 1000000)::int8, trace_id, trace_parent,
+			trace_state, correlation_id, causation_id, nullif(metadata, '')::json, content_type, encode(data, 'hex')
 		FROM waybill.events
 		WHERE topic = $1::text AND event_type = $2::text AND event_version = $3::int4
 			AND $4::text IN ('', tenant_id) AND aggregate_id = $5::text AND NOT erased
@@ -45,12 +48,17 @@ func Appended[T any](t testing.TB, db Querier, schemaName string, definition env
 		e := envelope.Event{Header: envelope.Header{
 			Topic: definition.Topic(), EventType: definition.Type(), EventVersion: definition.Version(), AggregateID: key.Aggregate,
 		}}
-		err := row.Scan(&e.EventID, &e.Source, &e.TenantID, &e.AggregateSequence, &e.ClosesStream, &e.OccurredAt, &e.AppendedAt, &e.TraceID,
-			&e.TraceParent, &e.TraceState, &e.CorrelationID, &e.CausationID, &e.Metadata, &e.ContentType, &e.Data)
+		var occurredAt, appendedAt int64
+		var data string
+		err := row.Scan(&e.EventID, &e.Source, &e.TenantID, &e.AggregateSequence, &e.ClosesStream, &occurredAt, &appendedAt, &e.TraceID,
+			&e.TraceParent, &e.TraceState, &e.CorrelationID, &e.CausationID, &e.Metadata, &e.ContentType, &data)
+		if err == nil {
+			e.Data, err = hex.DecodeString(data)
+		}
 		if err != nil {
 			return envelope.DomainEvent[T]{}, err
 		}
-		e.OccurredAt, e.AppendedAt = e.OccurredAt.UTC(), e.AppendedAt.UTC()
+		e.OccurredAt, e.AppendedAt = time.UnixMicro(occurredAt).UTC(), time.UnixMicro(appendedAt).UTC()
 		return definition.Decode(e)
 	})
 	check(t, err)

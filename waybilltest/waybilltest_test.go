@@ -68,6 +68,14 @@ func TestAppendedAndDrain(t *testing.T) {
 	event := waybilltest.RequireAppended(t, pool, schema, itemAdded, key)
 	assert.Equal(t, "teapot", event.Data)
 	assert.Equal(t, stored[0].Header, event.Header)
+	styled := pgtest.Pool(t, func(c *pgxpool.Config) {
+		c.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
+		c.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
+			_, err := conn.Exec(ctx, `SET DateStyle = German; SET bytea_output = escape`)
+			return err
+		}
+	})
+	assert.Equal(t, event, waybilltest.RequireAppended(t, styled, schema, itemAdded, key))
 
 	messages := waybilltest.Drain(t, pool, schema, consumer)
 	assert.Len(t, messages, 2)

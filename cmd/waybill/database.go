@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -54,7 +55,9 @@ func open(ctx context.Context, url, schemaName string) (*database, error) {
 	}
 	conn := config.ConnConfig
 	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
-	conn.DefaultQueryExecMode = pgx.QueryExecModeExec // works behind any pooler
+	if !strings.Contains(url, "default_query_exec_mode") {
+		conn.DefaultQueryExecMode = pgx.QueryExecModeExec // works behind any pooler
+	}
 	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], "waybill")
 	db := &database{name: cmp.Or(conn.Database, conn.User), schema: s}
 	if db.pool, err = pgxpool.NewWithConfig(ctx, config); err != nil {

@@ -362,3 +362,19 @@ func TestSeveralDatabases(t *testing.T) {
 	assert.Regexp(t, `2 events and 0 letters in \w+#1, 0 events and 1 letter in \w+#2`, both(0, "erase -t tn-a -y -r x --drop-unapplied"))
 	assert.Zero(t, producer.Count("events WHERE NOT erased")+consumer.Count("parked WHERE body IS NOT NULL"))
 }
+
+func TestHowTheDatabaseSpellsBytesAndTimesChangesNoOutput(t *testing.T) {
+	s := lettertest.New(t)
+	s.Quarantine("tn-a", "ord-1")
+	id := s.LetterID("ord-1.1")
+	with := func(options string, want int, line string) string {
+		t.Setenv("PGOPTIONS", options)
+		return typed(t, want, "", on(s.Schema, line)...)
+	}
+	const styles = "-c DateStyle=German -c bytea_output=escape -c IntervalStyle=iso_8601"
+	assert.Regexp(t, `tn-a.*PERMANENT_FAILURE`, with(styles, 3, "status"))
+	with(styles, 4, "dl replay --wait 1ms "+id)
+	for _, line := range []string{"dl list --json", "dl show --json " + id, "audit --json", "prune --older-than 1d --dry-run --json"} {
+		assert.Equal(t, with("", 0, line), with(styles, 0, line), line)
+	}
+}

@@ -10,7 +10,8 @@ import (
 // Message is what a broker carries.
 type Message struct {
 	// ID is for brokers that drop repeats. It is the same on a retry, and new
-	// for a marker or a republish. A subscriber may leave it empty.
+	// for a marker and, unless the codec keeps it, for a republish. A subscriber
+	// may leave it empty.
 	ID    string
 	Topic string
 	// Key names the messages that must stay in order within a topic.

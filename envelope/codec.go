@@ -24,6 +24,13 @@ type Codec interface {
 	Decode(message bus.Message) (Event, error)
 }
 
+// IDKeeper is a [Codec] whose readers may know an event by its message's ID.
+type IDKeeper interface {
+	// KeepsMessageID reports whether a republished event must go under the ID
+	// that Encode gives it. Otherwise it gets a new one, for brokers that drop repeats.
+	KeepsMessageID() bool
+}
+
 // Message returns e's data, addressed to its topic, keyed by tenant and
 // aggregate, with an ID made from its identity, and with no headers.
 func (e Event) Message() bus.Message {

@@ -96,6 +96,10 @@ func (w Watermill) Encode(event Event) (bus.Message, error) {
 	return message, nil
 }
 
+// KeepsMessageID implements [IDKeeper]. Through the adapter that ID is the UUID,
+// by which a Watermill service tells a repeat.
+func (w Watermill) KeepsMessageID() bool { return w.ThroughAdapter }
+
 // Decode implements [Codec].
 func (w Watermill) Decode(message bus.Message) (Event, error) {
 	attrs := binaryAttributes(message.Headers)

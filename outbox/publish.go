@@ -75,6 +75,9 @@ func byTopic(records []*record) map[string][]*record {
 
 func (r *Relay) publishTopic(ctx context.Context, records []*record, repeat string) {
 	messages, sent := make([]bus.Message, 0, len(records)), make([]*record, 0, len(records))
+	if keeper, ok := r.config.Codec.(envelope.IDKeeper); ok && keeper.KeepsMessageID() {
+		repeat = ""
+	}
 	failed := failedStreams{}
 	for _, record := range records {
 		if failed.holds(record) {

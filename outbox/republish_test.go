@@ -11,6 +11,7 @@ import (
 
 	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/pgtest"
 	"github.com/parcelflow/waybill/outbox"
 )
@@ -112,4 +113,17 @@ func TestPieceInFlightDoesNotReviveACancelledRepublish(t *testing.T) {
 	assert.EqualValues(t, sent, ended.Published)
 	assert.Zero(t, f.count(`waybill.republishes WHERE due_at IS NOT NULL`))
 	assert.Equal(t, "ops republish requested, ops republish cancelled", f.trail())
+}
+
+func TestRepublishKeepsTheUUIDThatWatermillServicesGoBy(t *testing.T) {
+	f := setUp(t)
+	relay := f.relay(outbox.RelayConfig{Codec: envelope.Watermill{ThroughAdapter: true}})
+	f.append(note("a", "a1"))
+	require.NoError(t, relay.Drain(t.Context()))
+	_, err := f.admin.Republish(t.Context(), ops, outbox.RepublishRequest{})
+	require.NoError(t, err)
+	require.NoError(t, relay.Drain(t.Context()))
+	messages := f.bus.Messages("orders")
+	require.Len(t, messages, 2)
+	assert.Equal(t, []string{"a1", "a1"}, []string{messages[0].ID, messages[1].ID})
 }

@@ -26,9 +26,12 @@ type Config struct {
 	// Default: no encryption.
 	TLS *tls.Config
 	// SASL logs every connection in, with a mechanism from kafka-go's
-	// sasl/plain or sasl/scram, say. PLAIN sends the password as it is, so use
-	// it with TLS. Default: no login.
+	// sasl/plain or sasl/scram, say. Default: no login.
 	SASL sasl.Mechanism
+	// AllowCleartextLogin permits PLAIN and OAUTHBEARER, which send their secret
+	// as it is, with no TLS. It is for a network that encrypts by other means.
+	// Default: New refuses that.
+	AllowCleartextLogin bool
 	// Compression of published batches, such as compress.Zstd. It trades CPU
 	// for network and disk. Subscribers read every codec. Default: none.
 	Compression compress.Compression
@@ -112,6 +115,8 @@ func (c Config) validate() error {
 	switch {
 	case len(c.Brokers) == 0:
 		return errors.New("Config.Brokers is empty: give at least one host:port")
+	case c.TLS == nil && !c.AllowCleartextLogin && c.SASL != nil && (c.SASL.Name() == "PLAIN" || c.SASL.Name() == "OAUTHBEARER"):
+		return fmt.Errorf("Config.SASL is %s, which would send its secret unencrypted: set Config.TLS, or else AllowCleartextLogin", c.SASL.Name())
 	case c.Compression != compress.None && c.Compression.Codec() == nil:
 		return fmt.Errorf("Config.Compression is %d: use compress.None, Gzip, Snappy, Lz4 or Zstd", c.Compression)
 	case c.Timeout < 0 || c.Timeout > time.Hour:

@@ -25,7 +25,7 @@ func TestKit(t *testing.T) {
 	bustest.Run(t, func(t *testing.T) bustest.Broker {
 		s := newServer(t, 1, kfake.NumBrokers(3), kfake.EnableSASL(), kfake.Superuser("PLAIN", "waybill", "right"))
 		login := func(password string) *kafka.Bus {
-			return s.connect(kafka.Config{SASL: plain.Mechanism{Username: "waybill", Password: password}})
+			return s.connect(kafka.Config{SASL: plain.Mechanism{Username: "waybill", Password: password}, AllowCleartextLogin: true})
 		}
 		b := login("right")
 		return bustest.Broker{
@@ -56,6 +56,7 @@ func TestNewNamesTheBadSetting(t *testing.T) {
 		"with no scheme":     {Brokers: []string{"PLAINTEXT://127.0.0.1:9092"}},
 		"as host:port":       {Brokers: []string{"127.0.0.1"}},
 		"at its commas":      {Brokers: []string{"127.0.0.1:9092,127.0.0.1:9093"}},
+		"secret unencrypted": {Brokers: one, SASL: plain.Mechanism{Username: "waybill", Password: "secret"}},
 		"Config.Compression": {Brokers: one, Compression: 9},
 		"Config.Timeout":     {Brokers: one, Timeout: -1},
 		"SessionTimeout":     {Brokers: one, SessionTimeout: 30},

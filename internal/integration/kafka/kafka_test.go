@@ -146,7 +146,7 @@ func TestRefusalsAreNamedAndBlameNoMessage(t *testing.T) {
 		"wrong password":        {overTLS(plain.Mechanism{Username: servers.KafkaUser, Password: "wrong"}), "SASL Authentication Failed", true},
 		"untrusted broker":      {kafka.Config{Brokers: mutual, TLS: &tls.Config{}}, "certificate", true},
 		"no client certificate": {kafka.Config{Brokers: mutual, TLS: broker.TLS()}, "", true},
-		"login not expected":    {kafka.Config{Brokers: []string{broker.Addr()}, SASL: plain.Mechanism{}}, "SASL", true},
+		"login not expected":    {kafka.Config{Brokers: []string{broker.Addr()}, SASL: plain.Mechanism{}, AllowCleartextLogin: true}, "SASL", true},
 		"no login":              {overTLS(nil), "check Config.TLS and Config.SASL", false},
 		"no TLS":                {kafka.Config{Brokers: mutual}, "check Config.TLS and Config.SASL", false},
 	} {

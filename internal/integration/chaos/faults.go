@@ -31,6 +31,8 @@ func (w *world) lanes() []lane {
 			{"postgres: full pool", 18, w.fillPool},
 			{"postgres: read-only", 8, w.turnReadOnly},
 			{"postgres: failover", 1, w.failOver},
+			{"postgres: stalled standby", 3, w.stallingStandby(w.restartStandby)},
+			{"postgres: failover to a stalled standby", 1, w.stallingStandby(w.failOver)},
 		}},
 		{rest: 4 * time.Second, faults: []fault{
 			{"broker: restart", 1, w.restartBroker},
@@ -124,16 +126,34 @@ func (w *world) turnReadOnly(ctx context.Context, s *strike) error {
 	return w.administer(ctx, `ALTER SYSTEM RESET default_transaction_read_only`, `SELECT pg_reload_conf()`)
 }
 
+// stallingStandby stops the standby, and for a while cancels every wait for it, as a timeout does. Each such commit
+// reports success and is visible, though only the primary has it.
+func (w *world) stallingStandby(then func(context.Context, *strike) error) func(context.Context, *strike) error {
+	return func(ctx context.Context, s *strike) error {
+		if err := w.standby.Crash(); err != nil {
+			return err
+		}
+		for end := time.Now().Add(time.Second + s.upTo(time.Second)); time.Now().Before(end) && retry.Sleep(ctx, 50*time.Millisecond); {
+			if err := w.administer(ctx, `SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'`); err != nil {
+				return err
+			}
+		}
+		return then(ctx, s)
+	}
+}
+
+func (w *world) restartStandby(ctx context.Context, _ *strike) error { return w.standby.Start(ctx) }
+
 // failOver crashes the primary under load, promotes the standby, and gives that a standby of its own.
 func (w *world) failOver(ctx context.Context, _ *strike) (err error) {
-	// After a crash or a terminated backend, PostgreSQL shows commits that the standby may still lack. A synchronous
-	// commit makes sure that it has caught up with the faults before this one.
-	if err := w.administer(ctx, `BEGIN READ WRITE; COMMENT ON DATABASE postgres IS 'caught up'; COMMIT`); err != nil {
-		return err
-	}
 	old, promoted := w.primary.Load(), w.standby
 	if err := discard(old); err != nil {
 		return err
+	}
+	if !promoted.Running() {
+		if err := promoted.Start(ctx); err != nil {
+			return err
+		}
 	}
 	w.primary.Store(promoted)
 	w.standby = nil

@@ -133,7 +133,7 @@ func (c *Cluster) Logs() string { return c.server.Logs() }
 
 // Start starts a stopped server, and returns when it has recovered and takes connections.
 func (c *Cluster) Start(ctx context.Context) error {
-	if c.running() {
+	if c.Running() {
 		return errors.New("PostgreSQL is already running: call Stop or Crash first")
 	}
 	server, err := devserver.StartPostgres(ctx, c.config)
@@ -143,7 +143,8 @@ func (c *Cluster) Start(ctx context.Context) error {
 	return err
 }
 
-func (c *Cluster) running() bool {
+// Running reports whether the server has been started, and has not ended since.
+func (c *Cluster) Running() bool {
 	if c.server == nil {
 		return false
 	}
@@ -160,7 +161,7 @@ func (c *Cluster) Stop() error { return c.server.Close() }
 
 // Crash is an immediate shutdown. The next Start goes through crash recovery, which empties unlogged tables.
 func (c *Cluster) Crash() error {
-	if !c.running() {
+	if !c.Running() {
 		return nil
 	}
 	lockFile, err := os.ReadFile(filepath.Join(c.config.DataDir, "postmaster.pid"))

@@ -15,7 +15,7 @@
 // sequence order. A crash can repeat a publish, which package inbox absorbs.
 // A slow or abandoned transaction delays no other stream. Across a failover,
 // only synchronous replication keeps a published event from being lost at its
-// source.
+// source: the relay then publishes nothing that the standby lacks.
 //
 // # Appending
 //

@@ -16,7 +16,8 @@ var (
 	// ErrDuplicateEvent means that this same event is stored: an earlier
 	// transaction committed one with its ID, stream, type and version. The data
 	// is not compared. After a commit that got no answer, it says that the
-	// commit succeeded.
+	// commit succeeded. An ID is unique within its tenant and source, for as
+	// long as its event is retained.
 	ErrDuplicateEvent = errors.New("this event is already in the outbox")
 	// ErrEventIDTaken means that the event is not stored, and cannot be. In its
 	// tenant and source the ID belongs to an event of another stream, type or

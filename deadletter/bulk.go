@@ -20,7 +20,7 @@ type BulkOptions struct {
 // BulkResult says how far a decision on many letters has come.
 type BulkResult struct {
 	// Start is the database's time when the run began. Pass a dry run's as
-	// [Filter.Until] to leave out what was parked after it.
+	// [Filter.Until] to leave out what was parked or quarantined after it.
 	Start time.Time `json:"start"`
 	// Matched is how many letters matched, and could take a decision, at the start.
 	Matched int64 `json:"matched"`
@@ -32,7 +32,8 @@ type BulkResult struct {
 // ReplayAll is [Registry.Replay] for every letter that matches filter, in
 // stream order. It works in small transactions and bounded memory, and asks
 // for each letter once, even if that is quarantined again meanwhile. Letters
-// parked after its start, and those that would be a conflict, are left out.
+// that were parked or quarantined after its start or [Filter.Until] are left out,
+// as are those that would be a conflict.
 // After an error, what the result counts stays requested.
 func (r *Registry) ReplayAll(ctx context.Context, decision Decision, filter Filter, options BulkOptions) (BulkResult, error) {
 	return r.decideAll(ctx, decision, ActionReplay, filter, options)
@@ -80,6 +81,11 @@ func (r *Registry) decideAll(ctx context.Context, decision Decision, action Acti
 	return result, err
 }
 
+// quarantinedInTime leaves out a letter that became a dead one after it could have
+// been counted, such as one that was still retrying. Each quarantine is in the history.
+const quarantinedInTime = `(p.state <> 'quarantined'
+	OR coalesce((p.history -> -1 ->> 'at')::timestamptz, p.parked_at) < least(@start::timestamptz, @until::timestamptz))`
+
 func (r *Registry) sweepOf(decision Decision, action Action, filter Filter, start time.Time) (sweep, error) {
 	args, err := filter.args()
 	if err != nil {
@@ -92,7 +98,7 @@ func (r *Registry) sweepOf(decision Decision, action Action, filter Filter, star
 	args["start"] = start
 	return sweep{
 		store: r.store,
-		where: matchesFilter + ` AND p.parked_at <= @start::timestamptz AND ` + decidable,
+		where: matchesFilter + ` AND p.parked_at <= @start::timestamptz AND ` + decidable + ` AND ` + quarantinedInTime,
 		edit:  request,
 		args:  args,
 	}, nil

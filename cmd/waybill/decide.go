@@ -215,7 +215,7 @@ func (d *decision) onMany(ctx context.Context, filter deadletter.Filter) error {
 		return err
 	}
 	would := fmt.Sprintf("%s %s in %s, matching %s", d.action, count(found.Matched, "letter"), db.name, filter)
-	// What is parked while the question is on the screen was not agreed to.
+	// What is parked or quarantined while the question is on the screen was not agreed to.
 	if filter.Until.IsZero() || filter.Until.After(found.Start) {
 		filter.Until = found.Start
 	}

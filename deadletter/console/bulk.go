@@ -57,7 +57,7 @@ func confirmPage(w http.ResponseWriter, r *request) error {
 		if b.BulkResult, err = r.decideMatching(b.Action, "", true); err != nil {
 			return err
 		}
-		// The user agrees to what was counted, not to what is parked, or grows old enough, while they read.
+		// The user agrees to what was counted, not to what is parked, is quarantined or grows old enough while they read.
 		until := b.Filter.Until
 		if until.IsZero() || until.After(b.Start) {
 			until = b.Start

@@ -244,6 +244,27 @@ func TestBulkFormTouchesOnlyWhatWasConfirmed(t *testing.T) {
 		`SELECT aggregate_id || ' ' || request FROM `+s.Schema+`.parked WHERE request IS NOT NULL ORDER BY 1`))
 }
 
+func TestBulkFormLeavesOutWhatWasQuarantinedSinceItsQuestion(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.Quarantine("tn-a", "ord-1")
+	retrying := s.Quarantine("tn-a", "ord-2")
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.parked SET state = 'retrying', cause = 'HANDLER_FAILED', due_at = now() WHERE id = $1::text::uuid`, retrying)
+
+	form := url.Values{"do": {"replay matching"}}
+	confirmation := s.ok(s.postForm(alice, "confirm", form))
+	require.Contains(t, confirmation, "Replay 1 letter?")
+	s.RunConsumer()
+	s.AwaitCount(2, "parked WHERE state = 'quarantined'")
+
+	// The second post is a reload, after the replay has failed again.
+	for range 2 {
+		s.ok(s.postForm(alice, html.UnescapeString(regexp.MustCompile(`action="(bulk[^"]*)`).FindStringSubmatch(confirmation)[1]), form))
+		s.AwaitCount(2, "parked WHERE state = 'quarantined' AND request IS NULL")
+		assert.Equal(t, []string{"ord-1.1"}, pgtest.Column[string](t, s.Pool, `SELECT subject FROM `+s.Schema+`.audit WHERE outcome = 'requested'`))
+	}
+}
+
 func TestRepairFormKeepsAnUneditedPayload(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

@@ -6,6 +6,7 @@ import (
 	"encoding/xml"
 	"errors"
 	"io"
+	"log/slog"
 	"strings"
 	"testing"
 	"time"
@@ -20,7 +21,10 @@ import (
 	"github.com/parcelflow/waybill/inbox"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	slog.SetLogLoggerLevel(slog.LevelError) // some cases fail events on purpose
+	goleak.VerifyTestMain(m)
+}
 
 func TestMedian(t *testing.T) {
 	t.Parallel()
@@ -106,6 +110,18 @@ func TestRunner(t *testing.T) {
 			assert.ErrorContains(t, err, complaint)
 		})
 	}
+
+	t.Run("each side of the consume cases does all its work", func(t *testing.T) {
+		once := runner{lab: l, rounds: 1, progress: io.Discard}
+		for _, c := range consumeCases(sizing{scale: 0.01}) {
+			results, err := once.run(t.Context(), c)
+			require.NoError(t, err)
+			require.Len(t, results, len(c.matches))
+			for _, res := range results {
+				assert.Positive(t, res.Ratio, res.title())
+			}
+		}
+	})
 
 	t.Run("a wait runs from an event's commit to that of its effect", func(t *testing.T) {
 		const handlerTime = 50 * time.Millisecond

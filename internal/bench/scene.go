@@ -192,8 +192,10 @@ func (s *scene) follow(sent int) journeys {
 		}
 		all[n] = journey{ordered[n], end}
 	}
-	t.remark = fmt.Sprintf("%d events waited %s ms (median), %s ms (p99), %s ms (longest)",
-		sent, number(all.wait(50)), number(all.wait(99)), number(all.wait(100)))
+	if sent > 1 {
+		t.remark = fmt.Sprintf("%d events waited %s ms (median), %s ms (p99), %s ms (longest)",
+			sent, number(all.wait(50)), number(all.wait(99)), number(all.wait(100)))
+	}
 	return all
 }
 

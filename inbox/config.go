@@ -22,8 +22,8 @@ import (
 type Config struct {
 	// Name is the consumer's identity: its replicas share it, and its
 	// positions, receipts and broker offsets are kept under it. A new name
-	// starts again from the oldest event that the broker has. [Direct] has
-	// none, so there a new name needs a republish once the rollout has finished.
+	// starts again from the oldest event that the broker has, or with
+	// [Direct] that the outbox has.
 	Name string
 	// Schema holds the tables. The default is [DefaultSchema].
 	Schema string

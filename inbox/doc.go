@@ -48,7 +48,7 @@
 //
 // # Without a broker
 //
-// [NewDirect] joins a relay to consumers through their own databases.
+// With [NewDirect], consumers read an outbox themselves.
 // [Consumer.Apply] takes messages from anywhere, such as a webhook, and returns
 // an [Outcome] for each.
 //

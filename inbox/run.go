@@ -40,7 +40,7 @@ func (c *Consumer) Run(ctx context.Context, subscriber bus.Subscriber) error {
 	loops.Go(func() error { c.runRetention(ctx); return nil })
 	if subscriber != nil {
 		loops.Go(func() error {
-			err := subscriber.Subscribe(ctx, bus.Subscription{Group: c.config.Name, Topics: c.routes.topics}, c.Deliver)
+			err := subscriber.Subscribe(c.subscribing(ctx), bus.Subscription{Group: c.config.Name, Topics: c.routes.topics}, c.Deliver)
 			switch {
 			case ctx.Err() != nil:
 				return nil

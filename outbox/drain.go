@@ -19,6 +19,9 @@ import (
 // retrying, due or not. An event that fails is parked, which is no error. An
 // outage is one. If another relay is active, Drain only waits until that one
 // has published or parked the same events.
+//
+// With no broker it stores the events in its consumers' databases, where their
+// own Drain or Run applies them.
 func (r *Relay) Drain(ctx context.Context) error {
 	if err := r.db.check(ctx); err != nil {
 		return err
@@ -27,6 +30,18 @@ func (r *Relay) Drain(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if r.route == nil {
+		return r.drain(ctx, last)
+	}
+	// The relay trails its consumers, and what it then retries or republishes is for them to read.
+	fed := r.drainFeeds(ctx, last)
+	if err := cmp.Or(fed, r.drain(ctx, last)); err != nil {
+		return err
+	}
+	return r.drainFeeds(ctx, 0)
+}
+
+func (r *Relay) drain(ctx context.Context, last int64) error {
 	holder := parked.UUID(uuid.New())
 	defer r.release(context.WithoutCancel(ctx), holder, false)
 	for tries := 1; ; tries++ {
@@ -42,7 +57,7 @@ func (r *Relay) Drain(ctx context.Context) error {
 			return cmp.Or(t.run(ctx, func(stop, _ context.Context) error { return t.drain(stop, last) }), ctx.Err())
 		}
 		r.Wake()
-		if done, err := r.db.dealtWith(ctx, last); done || err != nil {
+		if done, err := r.dealtWith(ctx, last); done || err != nil {
 			return err
 		}
 		if !retry.Sleep(ctx, retry.Delay(tries, 2*time.Millisecond, 100*time.Millisecond)) {
@@ -51,8 +66,12 @@ func (r *Relay) Drain(ctx context.Context) error {
 	}
 }
 
-func (db *database) dealtWith(ctx context.Context, last int64) (bool, error) {
-	return one(ctx, db, pgx.RowTo[bool], `SELECT NOT EXISTS (SELECT FROM (`+pendingEvents+`) AS e WHERE position <= $2::int8)`, 1, last)
+// dealtWith does not wait for another program's consumer, which may be down for long.
+func (r *Relay) dealtWith(ctx context.Context, last int64) (bool, error) {
+	return one(ctx, r.db, pgx.RowTo[bool], `
+		SELECT NOT EXISTS (
+			SELECT FROM (`+pendingEvents+`) AS e WHERE position <= $2::int8 AND NOT ($3::bool AND position <@ (`+lackedPositions+`)))`,
+		1, last, r.route != nil)
 }
 
 // drain does the work of each lane in turn.
@@ -60,6 +79,9 @@ func (t *term) drain(ctx context.Context, last int64) error {
 	b := t.db.begin()
 	b.parked().RetryNow()
 	if err := b.commit(ctx); err != nil {
+		return err
+	}
+	if err := t.moveToBroker(ctx); err != nil {
 		return err
 	}
 	for more := true; more; {

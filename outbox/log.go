@@ -24,7 +24,9 @@ type record struct {
 	envelope.Event
 	position int64
 	erased   bool
-	result   bus.Result
+	// delivered is set, with no broker, if every consumer of its topic has read it.
+	delivered bool
+	result    bus.Result
 }
 
 func (r *record) sequenced() bool { return r.AggregateSequence != 0 }
@@ -35,12 +37,18 @@ func positionsOf(records []*record) []int64 {
 
 // read returns the first events at the wanted positions, in position order, as
 // one snapshot sees them. Unless server is empty, it fails on any other server.
-func (db *database) read(ctx context.Context, wanted spans, maxRows int, server string) (records []*record, err error) {
+func (db *database) read(ctx context.Context, wanted spans, maxRows int, server string) ([]*record, error) {
+	return db.readTopics(ctx, wanted, nil, maxRows, server)
+}
+
+// readTopics is read for some topics, or for all if topics is nil. The record of
+// any other topic's event has only its position.
+func (db *database) readTopics(ctx context.Context, wanted spans, topics []string, maxRows int, server string) (records []*record, err error) {
 	err = db.poll(ctx, func(rows pgx.Rows) (err error) {
 		records, err = scanRecords(rows)
 		return err
-	}, `SELECT * FROM waybill.read_events($1::text::int8multirange, $2::int4, $3::int8, $4::text)`,
-		wanted.String(), maxRows, maxReadBytes, server)
+	}, `SELECT * FROM waybill.read_log($1::text::int8multirange, $2::text[], $3::int4, $4::int8, $5::text)`,
+		wanted.String(), topics, maxRows, maxReadBytes, server)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +65,10 @@ func scanRecords(rows pgx.Rows) (records []*record, err error) {
 	_, err = pgx.ForEachRow(rows, []any{
 		&row.position, &row.erased, &row.AggregateSequence, &appendedAt, &occurredAt, &row.EventVersion, &row.ClosesStream, &texts, &row.Data,
 	}, func() error {
+		if texts == "" {
+			records = append(records, &record{position: row.position})
+			return nil
+		}
 		r := row
 		r.AppendedAt, r.OccurredAt = appendedAt.Time.UTC(), occurredAt.Time.UTC()
 		if !r.setTexts(texts) {
@@ -71,7 +83,7 @@ func scanRecords(rows pgx.Rows) (records []*record, err error) {
 	return records, err
 }
 
-// setTexts takes apart what the SQL function read_events has joined.
+// setTexts takes apart what the SQL function read_log has joined.
 func (r *record) setTexts(texts string) (ok bool) {
 	const separator = "\x1f"
 	fields := r.textFields()

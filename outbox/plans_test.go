@@ -65,7 +65,7 @@ func TestF13_PlansMadeOnEmptyTablesScanNoLargeTable(t *testing.T) {
 					pending = int8multirange(int8range(currval('waybill.events_position_seq') + 1, NULL))`, large))
 			exercise("large")
 			// And with all of it pending, a read stops at its limit.
-			warm.exec(`SELECT count(*) FROM waybill.read_events('{[1,)}', 2000, 1000000, '')`)
+			warm.exec(`SELECT count(*) FROM waybill.read_log('{[1,)}', NULL, 2000, 1000000, '')`)
 
 			// A session reports its counts together, at the latest when it ends.
 			warm.exec(`INSERT INTO waybill.erasures VALUES ('the end', '', now())`)

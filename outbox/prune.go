@@ -95,8 +95,9 @@ func (db *database) replayWindow(ctx context.Context) (time.Duration, error) {
 }
 
 func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
-	var archives, relayed bool
+	var archives, relayed, subscribed bool
 	b := db.begin()
+	b.add(`SELECT EXISTS (SELECT FROM waybill.subscribers() WHERE awaited)`).QueryRow(into(&subscribed))
 	b.add(`SELECT archives, expires_at > now() OR EXISTS (SELECT FROM waybill.parked_topics()) FROM waybill.lease`).QueryRow(into(&archives, &relayed))
 	switch err := b.commit(ctx); {
 	case err != nil:
@@ -105,6 +106,8 @@ func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
 		return audit.Invalid("PruneRequest.OlderThan must not be negative")
 	case request.ByAgeAlone && relayed:
 		return errors.New("outbox: a relay is live or has parked events, so pruning by age alone could lose events: prune without it")
+	case request.ByAgeAlone && subscribed:
+		return errors.New("outbox: a consumer reads this outbox with no broker, so pruning by age alone could lose events: prune without it")
 	case archives && request.Archive == nil && !request.DryRun:
 		return errors.New("outbox: the relay archives events before it deletes them: leave pruning to it, or set PruneRequest.Archive")
 	}
@@ -116,7 +119,7 @@ func (db *database) mayPrune(ctx context.Context, request PruneRequest) error {
 func (t *term) maintain(stop, _ context.Context) error {
 	window := t.config.ReplayWindow
 	for wait := time.Duration(0); pause(stop, wait, nil); wait = min(window/4, time.Minute) {
-		healErr := t.db.healSequence(stop)
+		healErr, moveErr := t.db.healSequence(stop), t.moveToBroker(stop)
 		began, pass := time.Now(), &pruning{PruneRequest: PruneRequest{OlderThan: window, Archive: t.config.Archive}, db: t.db}
 		err := pass.run(stop)
 		t.telemetry.pruned.Add(stop, pass.count, t.telemetry.schema)
@@ -124,7 +127,7 @@ func (t *term) maintain(stop, _ context.Context) error {
 			// Only as far as events have gone: without its repair, an event would be republished as a marker.
 			_, err = parked.Expire(stop, t.db.pool, t.db.schema, deadletter.RelayOwner, pass.began.Sub(pass.before)+time.Since(began))
 		}
-		err = errors.Join(healErr, err, t.db.forgetRepublishes(stop, window))
+		err = errors.Join(healErr, moveErr, err, t.db.forgetRepublishes(stop, window))
 		if err != nil && stop.Err() == nil {
 			t.config.Logger.WarnContext(stop, "outbox retention failed", "error", escaped.Text(err.Error()))
 		}
@@ -159,16 +162,18 @@ func (p *pruning) run(ctx context.Context) error {
 }
 
 // published deletes old evidence together with the events that it names. What
-// is pending or parked has no evidence, so it cannot be reached from here.
+// is pending or parked has no evidence, so it cannot be reached from here. It
+// stops at the first event that a consumer with no broker has yet to get.
 func (p *pruning) published(ctx context.Context) error {
 	type evidence struct {
 		RecordedAt        time.Time
 		Block, Checkpoint int64
 		Offsets           []int16
+		Awaited           bool
 	}
 	for last := (evidence{}); ; {
 		rows, err := all(ctx, p.db, pgx.RowToStructByPos[evidence], `
-			SELECT recorded_at, block, checkpoint, offsets FROM (
+			SELECT recorded_at, block, checkpoint, offsets, waybill.awaited_by(block, offsets) IS NOT NULL FROM (
 				SELECT *, sum(cardinality(offsets)) OVER (ORDER BY recorded_at, block, checkpoint) - cardinality(offsets) AS earlier
 				FROM (
 					SELECT recorded_at, block, checkpoint, offsets FROM waybill.publications
@@ -177,6 +182,9 @@ func (p *pruning) published(ctx context.Context) error {
 					ORDER BY recorded_at, block, checkpoint LIMIT 200) AS oldest
 			) AS counted
 			WHERE earlier < $5::int4 ORDER BY recorded_at, block, checkpoint`, p.before, last.RecordedAt, last.Block, last.Checkpoint, pruneRows)
+		if first := slices.IndexFunc(rows, func(row evidence) bool { return row.Awaited }); first >= 0 {
+			p.before, rows = rows[first].RecordedAt, rows[:first]
+		}
 		if err != nil || len(rows) == 0 {
 			return err
 		}

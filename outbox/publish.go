@@ -102,7 +102,12 @@ func (r *Relay) publishTopic(ctx context.Context, records []*record, repeat stri
 	ctx, cancel := context.WithTimeout(ctx, r.config.PublishTimeout)
 	defer cancel()
 	began := time.Now()
-	results := r.publisher.Publish(ctx, messages)
+	var results []bus.Result
+	if r.route != nil {
+		results = r.db.publishDirectly(ctx, sent)
+	} else {
+		results = r.publisher.Publish(ctx, messages)
+	}
 	for i, record := range sent {
 		if len(results) == len(sent) {
 			record.result = results[i]

@@ -22,6 +22,10 @@ type reader struct {
 	db     *database
 	server string
 	unread spans
+	// topics is nil to read all.
+	topics []string
+	// trails is set for a relay with no broker, which reads only what every consumer has.
+	trails bool
 	// maxRows is set by the publishing side, to what the broker takes in good time.
 	maxRows atomic.Int64
 
@@ -52,10 +56,19 @@ func (r *reader) next(ctx context.Context) (reading, error) {
 			return reading{}, err
 		}
 	}
-	records, err := r.db.read(ctx, r.unread, int(r.maxRows.Load()), r.server)
+	wanted, subscribed := r.unread, []string(nil)
+	if r.trails {
+		lacked, topics, err := r.db.trail(ctx)
+		if err != nil {
+			return reading{}, err
+		}
+		wanted, subscribed = wanted.without(lacked), topics
+	}
+	records, err := r.db.readTopics(ctx, wanted, r.topics, int(r.maxRows.Load()), r.server)
 	if err != nil {
 		return reading{}, err
 	}
+	markDelivered(records, subscribed)
 	final := r.settled
 	if len(records) > 0 {
 		if err := r.awaitStandby(ctx); err != nil {
@@ -64,9 +77,9 @@ func (r *reader) next(ctx context.Context) (reading, error) {
 		// It may have stopped at a limit, so it says nothing beyond its last row.
 		final = min(final, records[len(records)-1].position)
 	}
-	moved := len(records) > 0 || final > r.unread[0].from
+	moved := len(records) > 0 || len(wanted) > 0 && final > wanted[0].from
 	if moved {
-		r.unread = r.unread.without(spansOf(positionsOf(records))).from(final)
+		r.unread = r.unread.without(spansOf(positionsOf(records))).without(wanted.before(final))
 	}
 	return reading{records: records, rest: r.unread, moved: moved}, nil
 }
@@ -93,9 +106,9 @@ func (r *reader) watchHolders(ctx context.Context) error {
 	if slices.ContainsFunc(r.holders, func(old string) bool { return slices.Contains(holders, old) }) {
 		return nil
 	}
-	r.settled, r.watched, r.holders = r.watched, r.unread.frontier(), holders
+	r.settled, r.watched, r.holders = max(r.settled, r.watched), r.unread.frontier(), holders
 	if len(holders) == 0 {
-		r.settled = r.watched
+		r.settled = max(r.settled, r.watched)
 	}
 	return nil
 }
@@ -128,10 +141,18 @@ func (r *reader) follow(ctx context.Context, readings chan<- reading, wake <-cha
 		if r.unread.holes() > maxReadRows {
 			pause(ctx, cost, nil)
 		}
-		if !pause(ctx, min(max(time.Since(lastEvent)/4, minPollInterval), maxInterval), wake) {
+		if r.trails { // the consumers' bookmarks move no faster
+			pause(ctx, checkpointPeriod, nil)
+		}
+		if !pause(ctx, pollDelay(lastEvent, maxInterval), wake) {
 			return nil
 		}
 	}
+}
+
+// pollDelay grows with the time since the last event came.
+func pollDelay(lastEvent time.Time, maxInterval time.Duration) time.Duration {
+	return min(max(time.Since(lastEvent)/4, minPollInterval), maxInterval)
 }
 
 // full guesses whether more is waiting. Only pacing depends on it.

@@ -4,14 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5/pgtype"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/internal/direct"
 	"github.com/parcelflow/waybill/internal/escaped"
 	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
@@ -30,9 +33,13 @@ const (
 type Relay struct {
 	db        *database
 	publisher bus.Publisher
+	// route is nil unless the publisher is an inbox.Direct.
+	route     *direct.Route
 	config    RelayConfig
 	telemetry *telemetry
 	wake      chan struct{}
+	// sleepers has the wake channel of each feed that is reading, as a key.
+	sleepers sync.Map
 
 	running         atomic.Bool
 	publishingSince atomic.Pointer[time.Time]
@@ -56,7 +63,13 @@ func NewRelay(pool *pgxpool.Pool, publisher bus.Publisher, config RelayConfig) (
 		return nil, err
 	}
 	config.Logger = config.Logger.With("schema", db.schema.Name())
-	return &Relay{db: db, publisher: publisher, config: config, telemetry: telemetry, wake: make(chan struct{}, 1)}, nil
+	r := &Relay{db: db, publisher: publisher, route: direct.RouteOf(publisher), config: config, telemetry: telemetry, wake: make(chan struct{}, 1)}
+	if r.route != nil {
+		if err := r.route.Attach(direct.Outbox{Pool: pool, Schema: db.schema.Name()}, r.serve); err != nil {
+			return nil, fmt.Errorf("outbox: %w", err)
+		}
+	}
+	return r, nil
 }
 
 // Run publishes, retries, republishes and prunes until ctx ends, and returns
@@ -67,6 +80,20 @@ func (r *Relay) Run(ctx context.Context) error {
 		return errors.New("outbox: this relay is already running")
 	}
 	defer r.running.Store(false)
+	feeds, err := r.storingFeeds()
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	for _, f := range feeds {
+		group.Go(func() error { return f.run(ctx) })
+	}
+	group.Go(func() error { return r.runTerms(ctx) })
+	return group.Wait()
+}
+
+// runTerms is active whenever it can have the lease.
+func (r *Relay) runTerms(ctx context.Context) error {
 	holder := parked.UUID(uuid.New())
 	graced, cancel := retry.WithGrace(ctx, r.config.ShutdownTimeout)
 	defer cancel()
@@ -127,7 +154,13 @@ func (r *Relay) awaitTerm(ctx context.Context, holder pgtype.UUID) (*term, error
 
 // Wake makes an idle relay read now. Call it after a commit to save up to
 // [RelayConfig.PollInterval]. It never blocks, and does nothing on a standby.
-func (r *Relay) Wake() { signal(r.wake) }
+// With no broker it wakes the consumers that this process is reading for.
+func (r *Relay) Wake() {
+	signal(r.wake)
+	for wake := range r.sleepers.Range {
+		signal(wake.(chan struct{}))
+	}
+}
 
 // Ready is for readiness probes: it checks that the database answers and has
 // usable tables. A broker's outage does not count, since appends go on through it.

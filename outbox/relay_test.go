@@ -329,7 +329,7 @@ func (c *tally) TraceBatchStart(ctx context.Context, _ *pgx.Conn, data pgx.Trace
 }
 
 func (c *tally) TraceBatchQuery(_ context.Context, _ *pgx.Conn, data pgx.TraceBatchQueryData) {
-	if strings.Contains(data.SQL, "read_events") {
+	if strings.Contains(data.SQL, "read_log") {
 		c.reads.Add(1)
 	}
 }

@@ -118,13 +118,9 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 		return Republication{}, err
 	}
 	var whole span
-	frontier, err := one(ctx, a.db, pgx.RowTo[int64], `SELECT frontier FROM waybill.checkpoint ORDER BY id DESC LIMIT 1`)
-	for rest := (span{0, frontier}); err == nil && rest.from < rest.to; {
-		var found []int64
-		if found, rest.from, err = a.db.selected(ctx, r.Selection, rest); len(found) > 0 {
-			r.Events += int64(len(found))
-			whole = span{cmp.Or(whole.from, found[0]), found[len(found)-1] + 1}
-		}
+	frontier, err := one(ctx, a.db, pgx.RowTo[int64], `SELECT waybill.frontier()`)
+	if err == nil {
+		r.Events, whole, err = a.db.measure(ctx, r.Selection, span{0, frontier})
 	}
 	if err != nil || request.DryRun {
 		return r, a.gate.Explain(ctx, err)
@@ -187,8 +183,21 @@ func (a *Admin) CancelRepublish(ctx context.Context, decision deadletter.Decisio
 	return one(ctx, a.db, scanRepublication, byID, r.ID)
 }
 
+// measure counts the published events that match within a span, and narrows it to them.
+func (db *database) measure(ctx context.Context, s Selection, within span) (events int64, narrowed span, err error) {
+	for rest := within; err == nil && rest.from < rest.to; {
+		var found []int64
+		if found, rest.from, err = db.selected(ctx, s, rest); len(found) > 0 {
+			events += int64(len(found))
+			narrowed = span{cmp.Or(narrowed.from, found[0]), found[len(found)-1] + 1}
+		}
+	}
+	return events, narrowed, err
+}
+
 // selected looks at the first rows of a span. It returns the positions of the
-// published events that match, and where to go on.
+// published events that match, and where to go on. With no broker, one that any
+// consumer has read counts as published, so that another which is down hides none.
 func (db *database) selected(ctx context.Context, s Selection, within span, exceptTopics ...string) (positions []int64, next int64, err error) {
 	b := db.begin()
 	b.add(`
@@ -196,7 +205,7 @@ func (db *database) selected(ctx context.Context, s Selection, within span, exce
 			SELECT position, tenant_id, source, topic, aggregate_id, appended_at FROM waybill.events
 			WHERE position >= $7::int8 AND position < $8::int8 ORDER BY position LIMIT $9::int4
 		), matching AS (
-			SELECT position FROM piece
+			SELECT position, topic FROM piece
 			WHERE $1::text IN ('*', tenant_id) AND $2::text IN ('', source) AND $3::text IN ('', topic) AND $4::text IN ('', aggregate_id)
 				AND appended_at <@ tstzrange($5::timestamptz, $6::timestamptz) AND topic <> ALL (coalesce($11::text[], '{}'))
 		)
@@ -205,6 +214,9 @@ func (db *database) selected(ctx context.Context, s Selection, within span, exce
 			INTERSECT
 			SELECT block + unnest(offsets) FROM waybill.publications
 			WHERE block > (SELECT min(position) FROM matching) - $10::int8 AND block <= (SELECT max(position) FROM matching)
+			UNION
+			SELECT position FROM waybill.subscribers() AS s JOIN matching ON matching.topic = s.topic COLLATE "C"
+			WHERE route = 'direct' AND NOT position <@ s.pending
 			ORDER BY 1)`, s.args(within.from, within.to, maxReadRows, blockSize, exceptTopics)...).QueryRow(into(&next, &positions))
 	err = b.commit(ctx)
 	return positions, next, err

@@ -185,11 +185,16 @@ func (db *database) asPublished(ctx context.Context, positions []int64) ([]*reco
 	if err != nil {
 		return nil, err
 	}
+	return records, db.amend(ctx, records)
+}
+
+// amend replaces each record that an operator has repaired or waived at the relay.
+func (db *database) amend(ctx context.Context, records []*record) error {
 	letters, err := db.letters(ctx, mapped(records, (*record).letterID))
 	for i, r := range records {
-		if row := letters[r.letterID()]; row != nil && !r.erased && (row.State == deadletter.Waived || row.Repair != nil) {
+		if row := letters[r.letterID()]; row != nil && !r.erased && (row.State == deadletter.Waived || row.Request == deadletter.ActionWaive || row.Repair != nil) {
 			records[i] = recordOf(row)
 		}
 	}
-	return records, err
+	return err
 }

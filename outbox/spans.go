@@ -2,6 +2,7 @@ package outbox
 
 import (
 	"math"
+	"sort"
 	"strconv"
 
 	"github.com/jackc/pgx/v5/pgtype"
@@ -35,6 +36,19 @@ func (s spans) frontier() int64 { return s[len(s)-1].from }
 
 // from returns the part of s at or above a position.
 func (s spans) from(position int64) spans { return s.without(spans{{0, position}}) }
+
+// before returns the part of s below a position.
+func (s spans) before(position int64) spans { return s.without(spans{{position, endless}}) }
+
+func (s spans) has(position int64) bool {
+	i := sort.Search(len(s), func(i int) bool { return s[i].to > position })
+	return i < len(s) && s[i].from <= position
+}
+
+func (s spans) union(other spans) spans {
+	all := spans{{0, endless}}
+	return all.without(all.without(s).without(other))
+}
 
 func (s spans) without(other spans) spans {
 	rest := make(spans, 0, len(s)+len(other))

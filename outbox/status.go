@@ -54,6 +54,8 @@ type Status struct {
 	Holes int64 `json:"holes"`
 	// Blocker is the oldest open transaction that has appended, while there are holes.
 	Blocker *Blocker `json:"blocker,omitempty"`
+	// Subscribers are the consumers that read the outbox with no broker.
+	Subscribers []Subscriber `json:"subscribers,omitempty"`
 }
 
 // BacklogAge returns how long the oldest pending event has waited.
@@ -114,6 +116,7 @@ func (db *database) status(ctx context.Context, tenant string) (Status, error) {
 		b.add(`
 			SELECT (SELECT max(recorded_at) FROM waybill.publications), count(*) - 1
 			FROM unnest((SELECT pending FROM waybill.checkpoint ORDER BY id DESC LIMIT 1))`).QueryRow(into(pg.UTC(&s.LastPublishedAt), &s.Holes))
+		b.add(subscribersSQL).Query(pg.Into(&s.Subscribers, scanSubscriber))
 	}
 	if err := b.commit(ctx); err != nil {
 		return Status{}, err

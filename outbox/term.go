@@ -30,13 +30,16 @@ type term struct {
 type lane func(stop, ctx context.Context) error
 
 func (r *Relay) newTerm(ctx context.Context, holder pgtype.UUID) (*term, error) {
+	if err := r.expectConsumers(ctx); err != nil {
+		return nil, err
+	}
 	ledger, err := loadLedger(ctx, r.db, holder)
 	if err != nil {
 		return nil, err
 	}
 	t := &term{
 		Relay: r, ledger: ledger, topics: &parkedTopics{stalled: map[string]bool{}},
-		reader:      &reader{db: r.db, server: ledger.server, unread: ledger.pending},
+		reader:      &reader{db: r.db, server: ledger.server, unread: ledger.pending, trails: r.route != nil},
 		wakeRetries: make(chan struct{}, 1), wakeRepublish: make(chan struct{}, 1),
 	}
 	t.reader.maxRows.Store(firstReadRows)

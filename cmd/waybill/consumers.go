@@ -34,18 +34,26 @@ func (c *change) consumerCommand(name, help string, prepare func(context.Context
 		}
 		i := slices.Index(names, args[0])
 		if i < 0 {
-			return fmt.Errorf("database %s has no consumer %q; it has %q", db.name, args[0], names)
+			return noSuchConsumer(db, args[0], names)
 		}
 		prepared, err := prepare(ctx, db.inbox, statuses[i])
 		if err != nil {
 			return err
 		}
-		return c.carryOut(ctx, prepared.plan, func() error {
-			if err := c.patiently(prepared.act); err != nil {
-				return err
-			}
-			return c.report(map[string]string{"done": prepared.Would}, func() { c.out.line("Done: %s.", prepared.Would) })
-		})
+		return c.apply(ctx, prepared)
+	})
+}
+
+func noSuchConsumer(db *database, name string, known []string) error {
+	return fmt.Errorf("database %s has no consumer %q; it has %q", db.name, name, known)
+}
+
+func (c *change) apply(ctx context.Context, prepared consumerChange) error {
+	return c.carryOut(ctx, prepared.plan, func() error {
+		if err := c.patiently(prepared.act); err != nil {
+			return err
+		}
+		return c.report(map[string]string{"done": prepared.Would}, func() { c.out.line("Done: %s.", prepared.Would) })
 	})
 }
 
@@ -124,22 +132,6 @@ makes an event take effect again.`,
 	cmd.Flags().Int64Var(&to, "to", 0, "the last `sequence` that counts as applied")
 	cmd.Flags().BoolVar(&restored, "after-restore", false, "the producer was restored, and will use the later numbers again: move back before any fork shows")
 	requireFlags(cmd, "source", "topic", "tenant", "aggregate", "to")
-	c.flags(cmd, true)
-	return cmd
-}
-
-func (a *app) dropCommand() *cobra.Command {
-	c := &change{app: a}
-	cmd := c.consumerCommand("drop", "Remove a retired consumer's positions, receipts and letters",
-		func(ctx context.Context, admin *inbox.Admin, s inbox.Status) (consumerChange, error) {
-			if s.Replicas > 0 {
-				return consumerChange{}, fmt.Errorf("consumer %q is running: stop all its replicas first", s.Consumer)
-			}
-			return consumerChange{
-				plan{Would: "drop " + s.Consumer + " with its positions, receipts and letters, open ones too"},
-				func() error { return admin.Drop(ctx, c.decision(), s.Consumer) },
-			}, nil
-		})
 	c.flags(cmd, true)
 	return cmd
 }

@@ -90,11 +90,14 @@ func (a *app) status(ctx context.Context, db *database, tenant string) (s status
 }
 
 func relayProblems(o *outbox.Status) (problems []problem) {
-	switch {
-	case o == nil:
+	if o == nil {
 		return nil
+	}
+	late := lateSubscribers(o)
+	switch {
 	case !o.RelayLive:
 		problems = append(problems, problem{"No relay is running.", "Start the producing service, and read its log. Nothing is lost meanwhile."})
+	case len(late) > 0: // the relay waits for them
 	case o.BacklogAge() > tooLong:
 		problems = append(problems, problem{"The relay is " + age(o.At, o.OldestPendingAt) + " behind.", "Read the relay's log: the broker is probably down or slow."})
 	case o.Approximate && o.Backlog == 0 && o.Parked == 0:
@@ -110,7 +113,7 @@ func relayProblems(o *outbox.Status) (problems []problem) {
 			fmt.Sprintf("%s has appended and been open for %s, which keeps %s open.", who, age(o.At, b.Since), count(o.Holes, "hole")),
 			"Have its owner finish it. " + cure})
 	}
-	return append(problems, stuckRepublishes(o)...)
+	return slices.Concat(problems, late, stuckRepublishes(o))
 }
 
 func consumerProblems(consumers []inbox.Status) (problems []problem) {
@@ -217,6 +220,9 @@ func (s status) owners() (rows table) {
 			text += ", " + count(o.Holes, "hole")
 		}
 		rows.add("  outbox", text)
+		for _, s := range o.Subscribers {
+			rows.add("  reader", describeSubscriber(o, s))
+		}
 		for _, r := range o.Republishes {
 			if r.FinishedAt.IsZero() {
 				rows.add("  republish", fmt.Sprintf("%d of %d, request %s", r.Published, r.Events, r.ID))

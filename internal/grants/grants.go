@@ -37,7 +37,8 @@ var (
 		on("SELECT INSERT", "boot"),
 		on("SELECT UPDATE", "checkpoint lease"),
 		on("SELECT DELETE", "events"),
-		on("SELECT INSERT DELETE", "publications"),
+		on("SELECT INSERT DELETE", "publications redeliveries"),
+		on("SELECT INSERT UPDATE", "subscriptions bookmarks"),
 		on("SELECT INSERT UPDATE DELETE", "republishes parked"),
 	}}
 	Consumer = Role{"consumer", []Grant{
@@ -48,8 +49,8 @@ var (
 		on("SELECT INSERT UPDATE DELETE", "positions receipts replicas parked"),
 	}}
 	OutboxOperator = Role{"outbox_operator", append([]Grant{
-		on("SELECT", "streams checkpoint lease"),
-		on("SELECT DELETE", "publications"),
+		on("SELECT", "streams checkpoint lease bookmarks redeliveries"),
+		on("SELECT DELETE", "publications subscriptions"),
 		on("SELECT INSERT UPDATE DELETE", "republishes"),
 		on("SELECT UPDATE DELETE", "events"),
 	}, letters...)}

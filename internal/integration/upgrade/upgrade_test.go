@@ -29,6 +29,8 @@ func TestUpgrade(t *testing.T) {
 	add("today's build waits for the release's outside call", waitsForTheReleasesOutsideCall, throughNATS, noBroker)
 	add("a deploy moves to a broker", movesToABroker, noBroker, noBrokerApart)
 	add("the release prunes nothing that a consumer lacks", prunesNothingThatAConsumerLacks, noBrokerApart)
+	add("a new consumer gets everything while the release relays", feedsANewConsumerBesideTheRelease, noBroker, noBrokerApart)
+	add("retention goes on after a rollback for good", rollsBackForGood, noBrokerApart)
 	add("roles get the new grants and no others", rolesGetTheNewGrants, noBroker, noBrokerApart)
 }
 
@@ -214,11 +216,51 @@ func prunesNothingThatAConsumerLacks(t *testing.T, s *site) {
 			s.awaitPublished()
 		}
 		r.stop()
-		s.operate(s.released, "outbox", "prune", "--older-than", "1ms", "--reason", "a test", "--yes")
+		output, _ := s.waybill(s.released, s.as("outbox_operator", s.producerDB), "prune", "--older-than", "1ms", "--reason", "a test", "--yes")
+		if b == s.released {
+			assert.Contains(t, output, "consumer ledger has yet to get these events")
+		}
 	}
 	assert.Empty(t, pgtest.Column[string](t, s.producer, `SELECT event_id FROM waybill.events WHERE sequence = 1`), "retention ran")
 	s.start(s.today, "relay", "consume")
 	s.awaitEnd(ofBothKinds("a1", "a2", "a3")...)
+}
+
+func feedsANewConsumerBesideTheRelease(t *testing.T, s *site) {
+	// The release's consumer has another name, and leaves no effects.
+	var load traffic
+	s.flags = []string{"-name", "older", "-no-effects"}
+	old := s.start(s.released, "relay", "consume")
+	load.through(old)
+	s.awaitPublished()
+	s.migrate(s.today)
+	s.flags = nil
+	next := s.start(s.today, "relay", "consume")
+	load.through(old, next)
+	s.awaitEffects(load.ids...)
+
+	// It is rolled back, and deployed again.
+	next.stop()
+	load.through(old)
+	s.awaitPublished()
+	s.start(s.today, "relay", "consume")
+	s.awaitEffects(load.ids...)
+}
+
+func rollsBackForGood(t *testing.T, s *site) {
+	s.migrate(s.today)
+	next := s.start(s.today, "relay", "consume")
+	next.append("a1")
+	s.awaitEnd(ofBothKinds("a1")...)
+	next.stop()
+	s.start(s.released, "relay", "consume").append("a2")
+	s.awaitEnd(ofBothKinds("a1", "a2")...)
+	s.awaitPublished()
+
+	s.operate(s.today, "outbox", "drop", "ledger", "--outbox-only", "--reason", "a test", "--yes")
+	s.operate(s.released, "outbox", "prune", "--older-than", "1ms", "--reason", "a test", "--yes")
+	assert.Empty(t, pgtest.Column[string](t, s.producer, `SELECT event_id FROM waybill.events`))
+	s.awaitEnd(ofBothKinds("a1", "a2")...)
 }
 
 func rolesGetTheNewGrants(t *testing.T, s *site) {

@@ -38,6 +38,8 @@ var (
 	natsURL   = flag.String("nats", "", "the broker, or nothing to have none")
 	firstSeen = flag.Bool("first-seen", false, "sets StartAtFirstSeen")
 	ownGroup  = flag.Bool("own-group", false, "reads the whole topic by itself, as after a rebalance that gives it what another member still works on")
+	name      = flag.String("name", "ledger", "the consumer's name")
+	noEffects = flag.Bool("no-effects", false, "makes the handlers do nothing")
 	newest    = flag.Bool("newest-wins", false, "sets NewestWins")
 
 	producerDSN = flag.String("producer", "", "the producer's database, as the role that appends")
@@ -97,7 +99,7 @@ func open(ctx context.Context) *service {
 		stopRelay: func() {}, stopConsumer: func() {}, stopping: make(chan struct{}),
 	}
 	s.consumer = must(inbox.NewConsumer(must(pgxpool.New(ctx, *consumerDSN)), inbox.Config{
-		Name: "ledger", StartAtFirstSeen: *firstSeen, NewestWins: *newest, HandlerTimeout: 10 * time.Minute,
+		Name: *name, StartAtFirstSeen: *firstSeen, NewestWins: *newest, HandlerTimeout: 10 * time.Minute,
 		Retry: inbox.RetryPolicy{MaxAttempts: 10_000, FirstDelay: 200 * time.Millisecond, MaxDelay: 400 * time.Millisecond},
 	}))
 	inbox.Handle(s.consumer, s.booked, func(ctx context.Context, tx pgx.Tx, e note) error {
@@ -168,6 +170,9 @@ func (s *service) append(ctx context.Context, ids []string) error {
 
 // handle records that it was called, does what the table of troubles says, and then writes its effect.
 func (s *service) handle(ctx context.Context, key string, e note, write func(sql string, args ...any) error) error {
+	if *noEffects {
+		return nil
+	}
 	if _, err := s.outside.Exec(ctx, `INSERT INTO calls VALUES ($1, $2, $3)`, e.EventID, *build, key); err != nil {
 		return err
 	}

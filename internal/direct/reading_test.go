@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -25,8 +26,9 @@ func TestAConsumerWhoseDatabaseIsDownDelaysNoOther(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s, elsewhere, proxy := newService(t), newDatabase(t), pgtest.NewProxy(t)
 			far := elsewhere.through(proxy.Route)
-			near := []*inbox.Consumer{s.consumer("ledger", orders), s.consumer("billing", bills)}
-			consumers := append(near, far.consumer("mailer", orders), far.consumer("latecomer", orders))
+			consumers := []*inbox.Consumer{
+				s.consumer("ledger", orders), s.consumer("billing", bills), far.consumer("mailer", orders), far.consumer("latecomer", orders),
+			}
 			direct := inbox.NewDirect(consumers...)
 			s.run(direct, consumers[:3]...)
 			relay := s.relay(direct)
@@ -174,4 +176,26 @@ func TestPositionsThatStartAgainAreNotTakenForRead(t *testing.T) {
 	s.append(orders, 30)
 	s.drain(s.consumer("ledger", orders))
 	s.awaitEffects("ledger", 60)
+}
+
+func TestWorksInEveryQueryModeAndOutputStyle(t *testing.T) {
+	for _, mode := range pgtest.QueryModes(t) {
+		t.Run(mode.String(), func(t *testing.T) {
+			t.Parallel()
+			plain := newDatabase(t)
+			s := withOutbox(plain.through(func(c *pgxpool.Config) {
+				c.ConnConfig.DefaultQueryExecMode = mode
+				c.ConnConfig.RuntimeParams["DateStyle"], c.ConnConfig.RuntimeParams["bytea_output"] = "German", "escape"
+			}))
+			s.append(orders, 30)
+			s.drain(s.consumer("retired", orders))
+			s.start(plain.consumer("ledger", orders))
+			s.awaitEffects("ledger", 30)
+			s.republish()
+			s.await(1, `$.republishes WHERE finished_at IS NOT NULL`)
+			require.NoError(t, s.admin.Drop(t.Context(), ops, "retired"))
+			pgtest.Eventually(t, func() bool { return s.prune() == 0 })
+			s.awaitPublished()
+		})
+	}
 }

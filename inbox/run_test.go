@@ -61,13 +61,13 @@ func TestWrongWiringFailsAtOnce(t *testing.T) {
 
 func TestF56_ANewerSchemaWorksOrIsRefused(t *testing.T) {
 	w := newWorld(t)
-	w.exec(`INSERT INTO $.migrations VALUES ('inbox', 2, 1); ALTER TABLE $.positions ADD extra int; ALTER TABLE $.parked ADD extra int`)
+	w.exec(`INSERT INTO $.migrations VALUES ('inbox', 3, 1); ALTER TABLE $.positions ADD extra int; ALTER TABLE $.parked ADD extra int`)
 	require.NoError(t, inbox.Migrate(w.ctx, w.pool, w.schema))
 	w.apply(w.consumer(inbox.Config{}), msg("tn-a/o#2"))
 	w.apply(w.consumer(inbox.Config{}), msg("tn-a/o#1"))
 	w.requireOrder(2)
 
-	w.exec(`INSERT INTO $.migrations VALUES ('inbox', 3, 3)`)
+	w.exec(`INSERT INTO $.migrations VALUES ('inbox', 4, 4)`)
 	assert.ErrorContains(t, inbox.Migrate(w.ctx, w.pool, w.schema), "upgrade Waybill")
 	assert.ErrorContains(t, w.consumer(inbox.Config{}).Run(w.ctx, nil), "upgrade Waybill")
 }

@@ -46,7 +46,7 @@ var (
 		on("INSERT", "audit"),
 		on("SELECT UPDATE", "pauses"), // a row lock needs UPDATE
 		on("SELECT INSERT UPDATE", "consumers"),
-		on("SELECT INSERT UPDATE DELETE", "positions receipts replicas parked"),
+		on("SELECT INSERT UPDATE DELETE", "positions receipts replicas parked backlog leases runs"),
 	}}
 	OutboxOperator = Role{"outbox_operator", append([]Grant{
 		on("SELECT", "streams checkpoint lease bookmarks redeliveries"),
@@ -57,7 +57,7 @@ var (
 	InboxOperator = Role{"inbox_operator", append([]Grant{
 		on("SELECT DELETE", "replicas"),
 		on("SELECT INSERT DELETE", "pauses"),
-		on("SELECT UPDATE DELETE", "consumers receipts"), // pruning locks rows
+		on("SELECT UPDATE DELETE", "consumers receipts backlog leases runs"), // pruning locks rows
 		on("SELECT INSERT UPDATE DELETE", "positions"),
 	}, letters...)}
 

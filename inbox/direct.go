@@ -82,7 +82,7 @@ func (c *Consumer) address() string {
 // database of every consumer of its topic. A database that cannot be reached
 // counts as a broker outage, and a topic with no consumer as a missing one.
 func (b *Direct) Publish(ctx context.Context, messages []bus.Message) []bus.Result {
-	handled, err := store(ctx, direct.RouteOf(b), messages)
+	handled, err := storeAll(ctx, direct.RouteOf(b), messages)
 	results := make([]bus.Result, len(messages))
 	for i, m := range messages {
 		if err != nil {
@@ -94,8 +94,8 @@ func (b *Direct) Publish(ctx context.Context, messages []bus.Message) []bus.Resu
 	return results
 }
 
-// store gives each consumer the messages of its topics, and returns those topics.
-func store(ctx context.Context, route *direct.Route, messages []bus.Message) (handled []string, err error) {
+// storeAll gives each consumer the messages of its topics, and returns those topics.
+func storeAll(ctx context.Context, route *direct.Route, messages []bus.Message) (handled []string, err error) {
 	if err := route.Check(); err != nil {
 		return nil, err
 	}
@@ -158,6 +158,8 @@ func (d directInbox) Has(ctx context.Context, events []envelope.Header) (bool, e
 			SELECT true FROM (SELECT * FROM waybill.parked WHERE event_id = e.id AND parked_at > '-infinity' OFFSET 0) AS p
 			WHERE owner = $1::text AND tenant_id = e.tenant AND source = e.source
 			LIMIT 1) IS NULL
+		EXCEPT
+		SELECT event_id, tenant_id, source FROM waybill.backlog WHERE consumer = $1::text AND tenant_id = ANY ($3::text[])
 		LIMIT 1`), c.config.Name, ids, tenants, sources)
 	return err == nil && len(lacking) == 0, err
 }

@@ -140,17 +140,7 @@ func (a *Admin) move(ctx context.Context, decision deadletter.Decision, consumer
 				moved_at = CASE WHEN excluded.last_sequence > p.last_sequence THEN now() ELSE p.moved_at END,
 				closed_at = CASE WHEN excluded.last_sequence >= p.last_sequence THEN p.closed_at END`),
 			parked.UUID(line), to, consumer, stream.Source, stream.Topic, stream.Tenant, stream.Aggregate)
-		batch.Queue(a.sql(`
-			SELECT coalesce(min(turn), 0) FROM waybill.parked
-			WHERE line = $1::uuid AND state <> 'waived' AND cause <> 'SEQUENCE_FORK' AND turn <= $2::int8
-				AND turn > (SELECT previous_sequence FROM waybill.positions WHERE line = $1::uuid)`), parked.UUID(line), to,
-		).QueryRow(func(row pgx.Row) error {
-			var skipped int64
-			if err := row.Scan(&skipped); err != nil || skipped == 0 {
-				return err
-			}
-			return fmt.Errorf("event %d of %s is parked, not gone: move to %d, or waive it", skipped, stream, skipped-1)
-		})
+		a.queueRefuseSkipping(batch, line, stream, to)
 		if !restored {
 			a.queueRefuseApplied(batch, line, stream, to)
 		}
@@ -158,6 +148,29 @@ func (a *Admin) move(ctx context.Context, decision deadletter.Decision, consumer
 			UPDATE waybill.parked SET due_at = now() WHERE line = $1::uuid AND cause = 'SEQUENCE_FORK' AND turn > $2::int8`), parked.UUID(line), to)
 		queueWake(batch, a.gate.Schema, line, to)
 		return tx.SendBatch(ctx, batch).Close()
+	})
+}
+
+// queueRefuseSkipping follows the statement that has moved the position.
+func (a *Admin) queueRefuseSkipping(batch *pgx.Batch, line uuid.UUID, stream envelope.Stream, to int64) {
+	batch.Queue(a.sql(`
+		SELECT turn, is_parked FROM (
+			SELECT turn, true AS is_parked FROM waybill.parked WHERE line = $1::uuid AND state <> 'waived' AND cause <> 'SEQUENCE_FORK'
+			UNION ALL SELECT turn, false FROM waybill.backlog WHERE stream = $1::uuid) AS stored
+		WHERE turn <= $2::int8 AND turn > (SELECT previous_sequence FROM waybill.positions WHERE line = $1::uuid)
+		ORDER BY turn, is_parked DESC LIMIT 1`), parked.UUID(line), to,
+	).QueryRow(func(row pgx.Row) error {
+		var skipped int64
+		var isParked bool
+		switch err := row.Scan(&skipped, &isParked); {
+		case errors.Is(err, pgx.ErrNoRows):
+			return nil
+		case err != nil:
+			return err
+		case isParked:
+			return fmt.Errorf("event %d of %s is parked, not gone: move to %d, or waive it", skipped, stream, skipped-1)
+		}
+		return fmt.Errorf("event %d of %s is in the consumer's backlog, not gone: move to %d", skipped, stream, skipped-1)
 	})
 }
 
@@ -185,10 +198,10 @@ func checkStream(s envelope.Stream) error {
 		audit.CheckIdentifier("tenantId", s.Tenant), audit.CheckIdentifier("aggregateId", s.Aggregate))
 }
 
-// Drop removes all that a retired consumer left: its positions, receipts and
-// letters, open ones too. The audit trail stays. It needs a reason and
-// authority over all tenants, and refuses a consumer that is running. If it is
-// cut short, call it again.
+// Drop removes all that a retired consumer left: its positions, receipts,
+// backlog and letters, open ones too. The audit trail stays. It needs a reason
+// and authority over all tenants, and refuses a consumer that is running. If it
+// is cut short, call it again.
 func (a *Admin) Drop(ctx context.Context, decision deadletter.Decision, consumer string) error {
 	if err := audit.NeedReason(deadletter.ActionDrop, decision.Reason); err != nil {
 		return err
@@ -204,7 +217,9 @@ func (a *Admin) Drop(ctx context.Context, decision deadletter.Decision, consumer
 		return a.gate.Record(ctx, tx, entry, audit.Requested)
 	})
 	for _, rows := range [][2]string{
-		{"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"}, {"pauses", "consumer"}, {"replicas", "consumer"},
+		// The events go before the receipts that keep them from taking effect again.
+		{"backlog", "consumer"}, {"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"},
+		{"runs", "consumer"}, {"leases", "consumer"}, {"pauses", "consumer"}, {"replicas", "consumer"},
 	} {
 		if err == nil {
 			err = a.deleteAll(ctx, "waybill."+rows[0], rows[1], consumer)

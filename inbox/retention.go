@@ -12,6 +12,9 @@ import (
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
+// keepLeftovers is how long a lease or a run is kept once it has expired.
+const keepLeftovers = 7 * 24 * time.Hour
+
 // Pruned counts what retention removed, or would remove.
 type Pruned struct {
 	Receipts  int64 `json:"receipts"`
@@ -29,13 +32,16 @@ func (c *Consumer) runRetention(ctx context.Context) {
 }
 
 // A receipt must be old by the producer's clock too, or one event from the
-// future would move pruned_through past healthy ones.
+// future would move pruned_through past healthy ones. For the same reason it must
+// be older than all of the backlog, which would otherwise expire while it waits.
 const oldReceipts = `waybill.receipts
-	WHERE consumer = $1::text AND applied_at < now() - $2::interval AND appended_at < now() - $2::interval`
+	WHERE consumer = $1::text AND applied_at < now() - $2::interval AND appended_at < now() - $2::interval
+		AND appended_at < (SELECT coalesce(min(appended_at), 'infinity') FROM waybill.backlog WHERE consumer = $1::text)`
 
 const oldPositions = `waybill.positions p
 	WHERE consumer = $1::text AND closed_at < now() - $2::interval
-		AND (SELECT true FROM waybill.parked WHERE line = p.line ORDER BY turn LIMIT 1) IS NULL`
+		AND (SELECT true FROM waybill.parked WHERE line = p.line ORDER BY turn LIMIT 1) IS NULL
+		AND (SELECT true FROM waybill.backlog WHERE stream = p.line LIMIT 1) IS NULL`
 
 func prune(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string, keep Retention) (pruned Pruned, err error) {
 	pruned.Receipts, err = pg.InBatches(ctx, pool, s.SQL(`
@@ -64,8 +70,31 @@ func prune(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer s
 	if err != nil {
 		return pruned, err
 	}
-	pruned.Letters, err = parked.Expire(ctx, pool, s, consumer, keep.ClosedLetters)
-	return pruned, err
+	if pruned.Letters, err = parked.Expire(ctx, pool, s, consumer, keep.ClosedLetters); err != nil {
+		return pruned, err
+	}
+	return pruned, pruneLeftovers(ctx, pool, s, consumer)
+}
+
+// pruneLeftovers deletes the leases and runs of replicas that died long ago. A run
+// counts its event's deaths, so it stays for as long as the event is stored.
+func pruneLeftovers(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string) error {
+	_, err := pg.InBatches(ctx, pool, s.SQL(`
+		WITH leases AS (
+			DELETE FROM waybill.leases WHERE stream = ANY (ARRAY(
+				SELECT stream FROM waybill.leases WHERE consumer = $1::text AND expires_at < now() - $2::interval
+				LIMIT 1000 FOR UPDATE SKIP LOCKED))
+			RETURNING stream
+		), runs AS (
+			DELETE FROM waybill.runs WHERE ctid = ANY (ARRAY(
+				SELECT ctid FROM waybill.runs r WHERE consumer = $1::text AND expires_at < now() - $2::interval
+					AND (SELECT true FROM waybill.backlog WHERE stream = r.stream AND id = r.id LIMIT 1) IS NULL
+					AND (SELECT true FROM waybill.parked WHERE id = r.id AND closed_at IS NULL) IS NULL
+				LIMIT 1000 FOR UPDATE SKIP LOCKED))
+			RETURNING stream
+		)
+		SELECT (SELECT count(*) FROM leases) + (SELECT count(*) FROM runs)`), consumer, keepLeftovers)
+	return err
 }
 
 func countPrunable(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string, keep Retention) (pruned Pruned, err error) {

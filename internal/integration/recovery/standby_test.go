@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/integration/rig"
@@ -29,6 +30,12 @@ func (l *unconfirmedLog) Write(line []byte) (int, error) {
 		l.seen.Store(true)
 	}
 	return len(line), nil
+}
+
+func (p *pair) runRelay(publisher bus.Publisher, log *unconfirmedLog) {
+	relay, err := outbox.NewRelay(p.Pool, publisher, outbox.RelayConfig{Logger: slog.New(slog.NewTextHandler(log, nil))})
+	require.NoError(p.t, err)
+	pgtest.Go(p.t, relay.Run)
 }
 
 // cancelCommits ends every wait for the standby, as a timeout does. Each such
@@ -56,9 +63,7 @@ func TestRelayPublishesNoCommitThatTheStandbyLacks(t *testing.T) {
 			producer, consumer, broker := newPairWith(t, servers.Synchronous), rig.New(t, pgtest.Database(t)), membus.New()
 			consumer.RunConsumer(broker, inbox.Config{})
 			log := &unconfirmedLog{}
-			relay, err := outbox.NewRelay(producer.Pool, broker, outbox.RelayConfig{Logger: slog.New(slog.NewTextHandler(log, nil))})
-			require.NoError(t, err)
-			pgtest.Go(t, relay.Run)
+			producer.runRelay(broker, log)
 			producer.Append("a1")
 			consumer.AwaitEffects("a1")
 
@@ -75,4 +80,28 @@ func TestRelayPublishesNoCommitThatTheStandbyLacks(t *testing.T) {
 			consumer.AwaitLetters()
 		})
 	}
+}
+
+func TestWithNoBrokerAConsumerGetsNoCommitThatTheStandbyLacks(t *testing.T) {
+	t.Parallel()
+	producer, service, log := newPairWith(t, servers.Synchronous), rig.New(t, pgtest.Database(t)), &unconfirmedLog{}
+	consumer := service.NewConsumer(inbox.Config{})
+	inbox.Handle(consumer, rig.Noted, rig.Record)
+	direct := inbox.NewDirect(consumer)
+	producer.runRelay(direct, log)
+	pgtest.Go(t, func(ctx context.Context) error { return consumer.Run(ctx, direct) })
+	producer.Append("a1")
+	service.AwaitEffects("a1")
+
+	require.NoError(t, producer.standby.Stop())
+	stop := producer.cancelCommits()
+	producer.Append("a2")
+	pgtest.Eventually(t, func() bool {
+		return log.seen.Load() || pgtest.Value[int](t, service.Pool, `SELECT count(*) FROM effects`) > 1
+	})
+	stop()
+	producer.failOver()
+	producer.Append("a3")
+	service.AwaitEffects("a1", "a3")
+	service.AwaitLetters()
 }

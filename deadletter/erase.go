@@ -27,8 +27,8 @@ func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure
 // It first fixes a cut-off by the producer's clock, and waits out the
 // transactions that have appended. Later events are not affected. It then waits
 // for the earlier ones to take effect, and fails with an [UnappliedError] if any
-// is still pending, parked, or missing at a consumer in these databases. It
-// fails with an [AmbiguousError] or [ErrNothingToErase] if the erasure names too
+// is still pending, parked, or not yet applied by a consumer in these databases.
+// It fails with an [AmbiguousError] or [ErrNothingToErase] if the erasure names too
 // much or nothing, and with [ErrInvalid] inside a transactional handler.
 //
 // A late copy of an erased event is neither stored nor applied. A consumer's
@@ -36,8 +36,8 @@ func (r *Registry) Erase(ctx context.Context, decision Decision, erasure Erasure
 // its way, so it does apply events that it has never seen.
 //
 // Tenant, aggregate and event IDs stay, with types, times and digests: they are
-// what keeps a stream in order and recognises a redelivery. A malformed letter
-// whose tenant is unknown, or whose aggregate is if one is named, is not found.
+// what keeps a stream in order and recognises a redelivery. Malformed letters that
+// do not say whose they are stay too, and [Erased.Unattributed] counts them.
 //
 // After an error, repeat the call with the result's ID.
 func EraseAcross(ctx context.Context, decision Decision, erasure Erasure, registries ...*Registry) ([]Erased, error) {
@@ -75,6 +75,9 @@ func (e *eraser) run(ctx context.Context) error {
 		return err
 	}
 	err := e.prepare(ctx)
+	if err == nil {
+		err = e.each(func(s *site) error { return s.countUnattributed(ctx, e.decision.Actor) })
+	}
 	if e.DryRun {
 		if err != nil {
 			return err
@@ -90,7 +93,8 @@ func (e *eraser) run(ctx context.Context) error {
 		err = e.each(func(s *site) error { return s.bury(ctx, e.tombstones()) })
 	}
 	if err == nil {
-		err = e.each(func(s *site) error { return s.removeContent(ctx, e.DropUnapplied) })
+		patience := max(e.Wait, ownerPatience)
+		err = e.each(func(s *site) error { return s.removeContent(ctx, e.DropUnapplied, time.Now().Add(patience)) })
 	}
 	if err != nil {
 		return fmt.Errorf("erasure %s is not complete, so repeat it with that ID: %w", e.id, err)

@@ -363,9 +363,13 @@ func TestErasureInsideATransactionalHandlerFailsAtOnce(t *testing.T) {
 }
 
 func TestErasureRefusesTablesThatAreOutOfDate(t *testing.T) {
-	s := newShop(t)
-	s.flow(draft(customerChanged, "42", "created"))
-	pgtest.Exec(t, s.producer.Pool, `DELETE FROM `+s.producer.Schema+`.migrations WHERE component = 'outbox' AND version > 1`)
-	assert.ErrorIs(t, errorOf(s.erase(deadletter.Erasure{})), deadletter.ErrNotMigrated)
-	assert.Len(t, s.whole(), 1)
+	for _, component := range []string{"deadletter", "outbox", "inbox"} {
+		t.Run(component, func(t *testing.T) {
+			s := newShop(t)
+			s.flow(draft(customerChanged, "42", "created"))
+			pgtest.Exec(t, s.producer.Pool, `DELETE FROM `+s.producer.Schema+`.migrations WHERE component = $1::text AND version > 1`, component)
+			assert.ErrorIs(t, errorOf(s.erase(deadletter.Erasure{})), deadletter.ErrNotMigrated)
+			assert.Len(t, s.whole(), 1)
+		})
+	}
 }

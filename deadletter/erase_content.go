@@ -8,8 +8,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/parked"
-	"github.com/parcelflow/waybill/internal/pg"
-	"github.com/parcelflow/waybill/internal/retry"
 )
 
 // tombstone keeps late copies of a channel's events from coming back.
@@ -19,34 +17,37 @@ type tombstone struct {
 	final bool
 }
 
-// bury writes the tombstones. Its lock waits out the transactions that saw
-// none, and makes new ones wait, so it is only ever asked for briefly.
+// bury writes the tombstones.
 func (s *site) bury(ctx context.Context, tombstones []tombstone) error {
-	const tries, lockNotAvailable, deadlock = 30, "55P03", "40P01"
-	for try := 1; ; try++ {
-		patience := retry.Delay(try, 50*time.Millisecond, 2*time.Second)
-		batch := &pgx.Batch{}
-		batch.Queue(`SELECT set_config('lock_timeout', $1::text, true)`, fmt.Sprint(patience.Milliseconds()))
-		batch.Queue(s.schema.SQL(`LOCK TABLE waybill.erasures IN ACCESS EXCLUSIVE MODE`))
-		// This row covers no event. It tells the owners to look at the tenant's tombstones.
+	batch := &pgx.Batch{}
+	// This row covers no event. It tells the owners to look at the tenant's tombstones.
+	batch.Queue(s.schema.SQL(`
+		INSERT INTO waybill.erasures AS e (tenant_id, aggregate_id, erased_at) VALUES (@tenant::text, chr(10), @cut_off::timestamptz)
+		ON CONFLICT (tenant_id, aggregate_id) DO UPDATE SET erased_at = greatest(e.erased_at, excluded.erased_at)`), s.args)
+	for _, t := range tombstones {
 		batch.Queue(s.schema.SQL(`
-			INSERT INTO waybill.erasures AS e (tenant_id, aggregate_id, erased_at) VALUES (@tenant::text, chr(10), @cut_off::timestamptz)
-			ON CONFLICT (tenant_id, aggregate_id) DO UPDATE SET erased_at = greatest(e.erased_at, excluded.erased_at)`), s.args)
-		for _, t := range tombstones {
-			batch.Queue(s.schema.SQL(`
-				INSERT INTO waybill.tombstones AS t (tenant_id, aggregate_id, source, topic, final, erased_at)
-				VALUES (@tenant::text, @aggregate::text, @source::text, @topic::text, @final::bool, @cut_off::timestamptz)
-				ON CONFLICT (tenant_id, aggregate_id, source, topic, final) DO UPDATE SET erased_at = greatest(t.erased_at, excluded.erased_at)`),
-				s.with(pgx.NamedArgs{"source": t.Source, "topic": t.Topic, "final": t.final}))
-		}
-		err := s.send(ctx, batch)
-		if code := pg.Code(err); code != lockNotAvailable && code != deadlock {
-			return err
-		}
-		if try == tries || !retry.Sleep(ctx, patience) {
-			return fmt.Errorf("a long transaction or a backup holds the erasures table: %w", err)
-		}
+			INSERT INTO waybill.tombstones AS t (tenant_id, aggregate_id, source, topic, final, erased_at)
+			VALUES (@tenant::text, @aggregate::text, @source::text, @topic::text, @final::bool, @cut_off::timestamptz)
+			ON CONFLICT (tenant_id, aggregate_id, source, topic, final) DO UPDATE SET erased_at = greatest(t.erased_at, excluded.erased_at)`),
+			s.with(pgx.NamedArgs{"source": t.Source, "topic": t.Topic, "final": t.final}))
 	}
+	return s.send(ctx, batch)
+}
+
+// ownerPatience is how long the content's removal waits for a relay's or a
+// consumer's transaction. It is well above a handler's default timeout.
+const ownerPatience = 2 * time.Minute
+
+// awaitOwners waits out the transactions that may have looked before the
+// tombstones were there, and so may yet store a copy. Each locked erasures before
+// it looked. A backup holds that lock too, for hours, and stores nothing.
+func (s *site) awaitOwners(ctx context.Context, deadline time.Time) error {
+	open, err := s.outwait(ctx, deadline, `l.relation = 'waybill.erasures'::regclass AND l.mode = 'AccessShareLock'
+		AND a.application_name IS DISTINCT FROM 'pg_dump'`)
+	if err != nil || open == "" {
+		return err
+	}
+	return fmt.Errorf("%s began before the erasure and is still open, so it may yet store a copy: end it, or wait longer", open)
 }
 
 // settledLetters selects the rows, named p, that have taken effect or were given up.
@@ -55,8 +56,8 @@ const settledLetters = `(p.closed_at IS NOT NULL OR p.request IS NOT DISTINCT FR
 // erasableEvents selects the outbox's rows, named t, that have content from before the cut-off.
 const erasableEvents = `t.appended_at <= @cut_off::timestamptz AND NOT t.erased`
 
-// buried selects the rows, named p, that a tombstone keeps from ever taking effect.
-const buried = `waybill.is_erased(p.tenant_id, p.aggregate_id, p.source, p.topic, p.appended_at)`
+// buried selects the letters or backlog rows that a tombstone keeps from ever taking effect.
+const buried = `waybill.is_erased(tenant_id, aggregate_id, source, topic, appended_at)`
 
 // erasableLetters spares an open letter that can still take effect, unless told
 // otherwise, since one may have been parked after the search for them.
@@ -74,10 +75,20 @@ func (s *site) count(ctx context.Context) (err error) {
 	if s.erased.Letters, err = s.erasableLetters(true).count(ctx); err != nil {
 		return err
 	}
+	if err := s.countBacklog(ctx); err != nil {
+		return err
+	}
 	return s.tallyEvents(ctx, func(where string) string { return `SELECT count(*) FROM waybill.events t WHERE ` + where })
 }
 
-func (s *site) removeContent(ctx context.Context, dropUnapplied bool) error {
+func (s *site) removeContent(ctx context.Context, dropUnapplied bool, deadline time.Time) error {
+	if err := s.awaitOwners(ctx, deadline); err != nil {
+		return err
+	}
+	// An event goes from the backlog to the letters, and never back.
+	if err := s.wipeBacklog(ctx, dropUnapplied, deadline); err != nil {
+		return err
+	}
 	if err := s.erasableLetters(dropUnapplied).run(ctx, func(count int) { s.erased.Letters += int64(count) }); err != nil {
 		return err
 	}
@@ -105,4 +116,17 @@ func (s *site) tallyEvents(ctx context.Context, statement func(where string) str
 		}
 		return err
 	})
+}
+
+// countUnattributed counts the letters whose content stays because it is not known
+// whose they are. Those of no known tenant are for operators of all tenants to see.
+func (s *site) countUnattributed(ctx context.Context, actor string) (err error) {
+	s.erased.Unattributed, err = sweep{
+		store: s.store,
+		where: operators + ` AND p.message IS NOT NULL AND ` + receivedOnChannel + ` AND (
+			p.tenant_id = @tenant::text AND p.aggregate_id = '' AND @aggregate::text <> ''
+			OR p.tenant_id = '' AND @sees_all::bool AND (@aggregate::text = '' OR p.aggregate_id IN ('', @aggregate::text)))`,
+		args: s.with(pgx.NamedArgs{"sees_all": s.Allowed(ctx, actor, ActionRead, AllTenants)}),
+	}.count(ctx)
+	return err
 }

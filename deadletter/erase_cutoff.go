@@ -8,8 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/parcelflow/waybill/internal/audit"
 	"github.com/parcelflow/waybill/internal/ident"
 )
@@ -88,29 +86,9 @@ func (s *site) seal(ctx context.Context, at, deadline time.Time) error {
 // awaitAppends waits until the transactions that have appended so far have
 // ended. Each holds this lock from before its events get their time.
 func (s *site) awaitAppends(ctx context.Context, deadline time.Time) error {
-	type appender struct{ Transaction, Name string }
-	var open []appender
-	args := pgx.NamedArgs{}
-	ended, err := await(ctx, deadline, func() (_ bool, err error) {
-		open, err = query(ctx, s.store, pgx.RowToStructByPos[appender], `
-			SELECT l.virtualtransaction, CASE WHEN l.pid IS NULL THEN format('prepared transaction %L', p.gid)
-				ELSE format('process %s (role %L, application %L)', l.pid, a.usename, a.application_name) END
-			FROM pg_locks l
-			LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-			LEFT JOIN (pg_locks x JOIN pg_prepared_xacts p ON p.transaction = x.transactionid AND x.pid IS NULL)
-				ON x.virtualtransaction = l.virtualtransaction
-			WHERE l.relation = 'waybill.events'::regclass AND l.mode = 'RowExclusiveLock'
-				AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())
-				AND (@earlier::text[] IS NULL OR l.virtualtransaction = ANY (@earlier::text[]))`, args)
-		earlier := make([]string, len(open))
-		for i, a := range open {
-			earlier[i] = a.Transaction
-		}
-		args["earlier"] = earlier
-		return len(open) == 0, err
-	})
-	if err != nil || ended {
+	open, err := s.outwait(ctx, deadline, `l.relation = 'waybill.events'::regclass AND l.mode = 'RowExclusiveLock'`)
+	if err != nil || open == "" {
 		return err
 	}
-	return fmt.Errorf("nothing was erased: %s has appended and is still open, so its events would be missed: end it, or wait longer", open[0].Name)
+	return fmt.Errorf("nothing was erased: %s has appended and is still open, so its events would be missed: end it, or wait longer", open)
 }

@@ -110,7 +110,7 @@ func (s *site) matchDelivered(ctx context.Context) ([]channel, error) {
 	if err != nil || !s.hasInbox {
 		return found, err
 	}
-	more, err := s.channelsIn(ctx, positionsTable)
+	more, err := s.channelsIn(ctx, backlogTable, positionsTable)
 	return append(found, more...), err
 }
 

@@ -4,13 +4,11 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/parked"
 	"github.com/parcelflow/waybill/internal/pg"
-	"github.com/parcelflow/waybill/internal/retry"
 )
 
 // site is one database's part in an erasure.
@@ -58,7 +56,7 @@ func (s *site) open(ctx context.Context) error {
 	_, s.hasOutbox = versions["outbox"]
 	_, s.hasInbox = versions["inbox"]
 	// Older tables would let it miss events, and so report a false success.
-	if versions[parked.Tables.Name].Current < 2 || s.hasOutbox && versions["outbox"].Current < 2 {
+	if versions[parked.Tables.Name].Current < 2 || s.hasOutbox && versions["outbox"].Current < 2 || s.hasInbox && versions["inbox"].Current < 2 {
 		return fmt.Errorf("%w: the tables in schema %q are missing or out of date: check its name, or run `waybill migrate`", ErrNotMigrated, s.schema.Name())
 	}
 	if s.hasInbox {
@@ -77,16 +75,23 @@ func (s *site) with(more pgx.NamedArgs) pgx.NamedArgs {
 const inScope = `t.tenant_id = @tenant::text AND @aggregate::text IN ('', t.aggregate_id)
 	AND @source::text IN ('', t.source) AND @topic::text IN ('', t.topic)`
 
-// lettersInScope is inScope for parked rows, named p. A message that did not
-// decode may have no known source or topic.
-const lettersInScope = operators + ` AND p.tenant_id = @tenant::text AND (@aggregate::text = '' OR p.aggregate_id = @aggregate::text)
-	AND (@source::text = '' OR p.source IN ('', @source::text)) AND (@topic::text = '' OR p.topic IN ('', @topic::text))`
+// receivedOnChannel selects letters or backlog rows by source and topic. A
+// message that did not decode may have neither.
+const receivedOnChannel = `(@source::text = '' OR source IN ('', @source::text)) AND (@topic::text = '' OR topic IN ('', @topic::text))`
 
-// coveredLetters is those of them from before the cut-off. Where that was not
-// read from an event's own producer, having been parked by then counts too.
-const coveredLetters = lettersInScope + ` AND @cut_off::timestamptz >= CASE
-	WHEN @producers::text[] IS NULL OR p.source = ANY (@producers::text[]) THEN coalesce(p.appended_at, p.parked_at)
-	ELSE least(p.appended_at, p.parked_at) END`
+// receivedInScope is inScope for such rows.
+const receivedInScope = `tenant_id = @tenant::text AND (@aggregate::text = '' OR aggregate_id = @aggregate::text) AND ` + receivedOnChannel
+
+// stampedByProducer is whether the cut-off was read from the clock of a row's own
+// producer. If not, having been stored by then counts as before the cut-off too.
+const stampedByProducer = `(@producers::text[] IS NULL OR source = ANY (@producers::text[]))`
+
+// lettersInScope selects from parked, named p.
+const lettersInScope = operators + ` AND ` + receivedInScope
+
+// coveredLetters is those of them from before the cut-off.
+const coveredLetters = lettersInScope + ` AND @cut_off::timestamptz >=
+	CASE WHEN ` + stampedByProducer + ` THEN coalesce(appended_at, parked_at) ELSE least(appended_at, parked_at) END`
 
 // table says how to walk through a table that has no index by tenant.
 type table struct{ name, key, keyType string }
@@ -95,6 +100,7 @@ var (
 	eventsTable    = table{"waybill.events", "position", "int8"}
 	streamsTable   = table{"waybill.streams", "stream", "uuid"}
 	positionsTable = table{"waybill.positions", "line", "uuid"}
+	backlogTable   = table{"waybill.backlog", "stream", "uuid"}
 	receiptsTable  = table{"waybill.receipts", "event_id", "text"}
 )
 
@@ -132,18 +138,6 @@ func (s *site) stretches(ctx context.Context, t table, visit func(piece) error) 
 		}
 		if err := visit(piece{after + ` AND ` + until, args}); err != nil || len(ends) == 0 {
 			return err
-		}
-	}
-}
-
-// await asks until the answer is yes or the deadline has passed, and at least once.
-func await(ctx context.Context, deadline time.Time, ask func() (bool, error)) (bool, error) {
-	for try := 1; ; try++ {
-		if yes, err := ask(); yes || err != nil || !time.Now().Before(deadline) {
-			return yes, err
-		}
-		if !retry.Sleep(ctx, min(retry.Delay(try, 10*time.Millisecond, 250*time.Millisecond), time.Until(deadline))) {
-			return false, ctx.Err()
 		}
 	}
 }

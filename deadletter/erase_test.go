@@ -1,6 +1,7 @@
 package deadletter_test
 
 import (
+	"maps"
 	"strings"
 	"testing"
 	"time"
@@ -99,20 +100,46 @@ func TestEraseWaitsOutATransactionThatSawNoTombstone(t *testing.T) {
 	go func() {
 		done <- errorOf(s.Registry.Erase(ctx, by(alice), deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true}))
 	}()
-	tries := map[string]bool{}
-	pgtest.Eventually(t, func() bool {
-		for _, try := range pgtest.Column[string](t, s.Pool,
-			`SELECT virtualtransaction FROM pg_locks WHERE relation = $1::text::regclass AND mode = 'AccessExclusiveLock' AND NOT granted`, s.Schema+".erasures") {
-			tries[try] = true
-		}
-		return len(tries) > 1
-	}, "the erasure should give way, and try again")
+	s.AwaitCount(1, "tombstones")
 	s.Deliver(s.Event("tn-b", "ord-901", 1, order{}))
 	assert.Len(t, s.Effects(), 1, "other tenants go on meanwhile")
+	assert.Empty(t, done)
 
 	require.NoError(t, owner.Commit(ctx))
 	require.NoError(t, <-done)
 	assert.Empty(t, holders(t, s, secret))
+}
+
+func TestABackupDoesNotHoldUpAnErasure(t *testing.T) {
+	t.Parallel()
+	s, ctx := lettertest.New(t), t.Context()
+	s.Deliver(s.Event("tn-a", "ord-701", 1, order{Problem: secret}))
+	backup := must(s.Pool.Begin(ctx))(t)
+	defer backup.Rollback(ctx)
+	pgtest.Exec(t, backup, `SET LOCAL application_name = 'pg_dump'; LOCK TABLE `+s.Schema+`.erasures, `+s.Schema+`.parked IN ACCESS SHARE MODE`)
+	must(s.Registry.Erase(ctx, by(alice), deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true}))(t)
+	assert.Empty(t, holders(t, s, secret))
+}
+
+func TestErasureCountsTheLettersThatDoNotSayWhoseTheyAre(t *testing.T) {
+	t.Parallel()
+	s := lettertest.New(t)
+	s.Deliver(s.Event("tn-a", "ord-701", 1, order{}))
+	for i, lacking := range []struct{ tenant, value string }{{"tn-a", "ord-701"}, {"tn-b", "ord-701"}, {"tn-b", "tn-b"}} {
+		message := s.Message(s.Event(lacking.tenant, "ord-701", int64(2+i), order{}))
+		maps.DeleteFunc(message.Headers, func(_, value string) bool { return value == lacking.value })
+		s.DeliverMessages(message)
+	}
+	require.Equal(t, 3, s.Count("parked WHERE cause = 'MALFORMED'"))
+	left := func(actor, aggregate string) int64 {
+		erasure := deadletter.Erasure{Tenant: "tn-a", Aggregate: aggregate, DropUnapplied: true}
+		return must(s.Registry.Erase(t.Context(), by(actor), erasure))(t).Unattributed
+	}
+	assert.EqualValues(t, 1, left(alice, "ord-701"))
+	assert.EqualValues(t, 2, left(operator, "ord-701"))
+	assert.Zero(t, left(alice, ""))
+	assert.EqualValues(t, 1, left(operator, ""))
+	assert.Equal(t, 2, s.Count("parked WHERE body IS NOT NULL"))
 }
 
 // A trace ID leads to the request of the person whose data it was.

@@ -52,7 +52,11 @@ func findUnapplied(ctx context.Context, sites []*site, deadline time.Time) error
 		if err := in(ctx, f); !errors.Is(err, errEnough) {
 			errs = s.named(err)
 		}
-		s.erased.Unapplied = append(s.erased.Unapplied, f.found...)
+		for _, event := range f.found {
+			if !slices.Contains(s.erased.Unapplied, event) {
+				s.erased.Unapplied = append(s.erased.Unapplied, event)
+			}
+		}
 	}
 	for _, s := range sites {
 		look(s, s.searchPending)
@@ -65,7 +69,8 @@ func findUnapplied(ctx context.Context, sites []*site, deadline time.Time) error
 		}
 	}
 	for _, s := range sites {
-		look(s, s.searchHeld)
+		look(s, s.searchBacklog)
+		look(s, s.searchParked)
 	}
 	dropExplained(sites)
 	return errs
@@ -126,8 +131,8 @@ func (s *site) searchPending(ctx context.Context, f *search) error {
 	})
 }
 
-// searchHeld looks for events that are stored here until they take effect.
-func (s *site) searchHeld(ctx context.Context, f *search) error {
+// searchParked looks for open letters.
+func (s *site) searchParked(ctx context.Context, f *search) error {
 	return f.await(ctx, func() ([]Unapplied, error) {
 		return query(ctx, s.store, scanUnapplied, `
 			SELECT owner, source, topic, tenant_id, aggregate_id, sequence, event_id, state, cause

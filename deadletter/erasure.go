@@ -31,7 +31,8 @@ type Erasure struct {
 	// marker, and one that is still with the broker is skipped when it arrives.
 	DropUnapplied bool
 	// Wait is how long to wait for transactions that have appended, and then
-	// for events to take effect. The default is 10 seconds.
+	// for events to take effect. The default is 10 seconds. Handlers that are
+	// running after that get 2 minutes to finish, or Wait if that is longer.
 	Wait time.Duration
 	// DryRun changes nothing. It counts, and lists what has not taken effect.
 	DryRun bool
@@ -67,6 +68,10 @@ type Erased struct {
 	Letters int64 `json:"letters"`
 	// Events counts those of the outbox, and of the consumers' backlogs.
 	Events int64 `json:"events"`
+	// Unattributed counts the malformed letters that keep their content because
+	// they name no tenant, or no aggregate where the erasure does. Those of no
+	// tenant count only for an actor who may read [AllTenants].
+	Unattributed int64 `json:"unattributed,omitzero"`
 	// Unapplied is the first few events that had not taken effect here.
 	Unapplied []Unapplied `json:"unapplied,omitempty"`
 }

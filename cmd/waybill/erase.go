@@ -64,6 +64,7 @@ func (e *eraser) run(ctx context.Context, _ []string) (err error) {
 	}
 	scope := deadletter.Filter{Tenant: e.erasure.Tenant, Aggregate: e.erasure.Aggregate, Source: counts[0].Source, Topic: counts[0].Topic}
 	would := fmt.Sprintf("erase the payloads of %s from %s", scope, counts)
+	e.tellUnattributed(counts)
 	if unapplied := e.tellUnapplied(counts); unapplied && e.erasure.DropUnapplied {
 		would += ", and drop for good those that have not taken effect"
 	} else if unapplied {
@@ -89,6 +90,15 @@ func (e *eraser) tellUnapplied(counts erasures) (some bool) {
 		}
 	}
 	return some
+}
+
+func (e *eraser) tellUnattributed(counts erasures) {
+	for _, in := range counts {
+		if in.Unattributed > 0 {
+			e.log.line("In %s, this leaves %s whose tenant or aggregate is unknown. See `waybill dead-letters list --cause malformed`.",
+				in.Database, count(in.Unattributed, "malformed letter"))
+		}
+	}
 }
 
 func (e *eraser) erase(ctx context.Context, decision deadletter.Decision, dryRun bool) (all erasures, err error) {

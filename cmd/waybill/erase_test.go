@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/internal/lettertest"
 )
 
@@ -33,4 +34,13 @@ func TestEraseTakesOnlyWhatWasMeant(t *testing.T) {
 	assert.Equal(t, 1, s.Count("events WHERE erased"))
 	assert.Equal(t, 1, s.Count("events WHERE NOT erased AND event_id = '"+later+"'"))
 	assert.Equal(t, 1, s.Count("parked WHERE topic = 'customers' AND body IS NOT NULL"))
+}
+
+func TestEraseNamesWhatItLeaves(t *testing.T) {
+	s := lettertest.New(t)
+	s.Deliver(s.Event("tn-a", "42", 1, lettertest.Order{}))
+	s.DeliverMessages(bus.Message{Topic: "orders", Body: []byte("junk")})
+	waybill := shell(t, s.Schema)
+	assert.Contains(t, waybill(0, "erase -t tn-a -y -r x"), "leaves 1 malformed letter")
+	assert.Contains(t, waybill(0, "dead-letters list --cause malformed"), s.LetterID("")[:8])
 }

@@ -230,6 +230,34 @@ func TestErasureWaitsForEventsThatTheOutboxHasPruned(t *testing.T) {
 	assert.Len(t, s.refusal(deadletter.Erasure{Aggregate: "42"}), 1)
 }
 
+func TestWithNoBrokerTheProducerKeepsWhatALateConsumerHasYetToRead(t *testing.T) {
+	s, ctx := newShop(t), t.Context()
+	feed := func(consumers ...*inbox.Consumer) error {
+		config := outbox.RelayConfig{Schema: s.producer.Schema, Logger: quiet}
+		return must(outbox.NewRelay(s.producer.Pool, inbox.NewDirect(consumers...), config))(t).Drain(ctx)
+	}
+	s.append(draft(customerChanged, "42", "deleted"))
+	require.NoError(t, feed(s.inbox))
+	late := s.join("late")
+	require.NoError(t, feed(s.inbox, late))
+	// This is where it stood when it had registered, and had read nothing.
+	pgtest.Exec(t, s.producer.Pool, `
+		UPDATE `+s.producer.Schema+`.bookmarks SET pending = '{[1,)}'
+		WHERE subscription IN (SELECT id FROM `+s.producer.Schema+`.subscriptions WHERE consumer = 'late')`)
+
+	her := deadletter.Erasure{Tenant: "tn-a", Aggregate: "42", Wait: briefly}
+	var refused *deadletter.UnappliedError
+	require.ErrorAs(t, errorOf(s.producer.Registry.Erase(ctx, by(alice), her)), &refused)
+	require.Len(t, refused.Events, 1)
+	assert.Equal(t, "event deleted of shop/customers/tn-a/42 is not yet applied by late", refused.Events[0].String())
+
+	require.NoError(t, feed(s.inbox, late))
+	must(s.producer.Registry.Erase(ctx, by(alice), her))(t)
+	assert.Empty(t, s.whole())
+	require.NoError(t, errors.Join(s.inbox.Drain(ctx), late.Drain(ctx)))
+	assert.Equal(t, []string{"deleted", "deleted"}, s.consumer.Effects())
+}
+
 func TestABusyTenantCanBeErased(t *testing.T) {
 	t.Parallel()
 	s := lettertest.New(t)

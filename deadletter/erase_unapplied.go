@@ -111,7 +111,8 @@ const capturedSQL = `
 			SELECT FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
 			WHERE r.prrelid = 'waybill.events'::regclass AND NOT p.pubupdate)`
 
-// searchPending looks for events that have not left the outbox.
+// searchPending looks for events that have not left the outbox. With no broker,
+// a consumer reads the log itself, and one that joined late lacks published events too.
 func (s *site) searchPending(ctx context.Context, f *search) error {
 	if !s.isProducer() {
 		return nil
@@ -122,11 +123,15 @@ func (s *site) searchPending(ctx context.Context, f *search) error {
 	return s.walk(ctx, eventsTable, func(p piece) error {
 		return f.await(ctx, func() ([]Unapplied, error) {
 			return query(ctx, s.store, scanUnapplied, `
-				SELECT 'relay', source, topic, tenant_id, aggregate_id, coalesce(sequence, 0), event_id, '', ''
+				WITH readers AS MATERIALIZED (
+					SELECT consumer, topic, waybill.owed_to(id, pending) AS owed FROM waybill.subscribers() WHERE awaited
+				)
+				SELECT coalesce(r.consumer, 'relay'), source, t.topic, tenant_id, aggregate_id, coalesce(sequence, 0), event_id, '', ''
 				FROM waybill.events t
+				LEFT JOIN readers r ON r.topic = t.topic AND t.position <@ r.owed
 				WHERE `+p.where+` AND `+erasableEvents+`
-					AND position <@ (SELECT pending FROM waybill.checkpoint ORDER BY id DESC LIMIT 1)
-				ORDER BY position + 0 LIMIT @most::int4`, p.args)
+					AND (r.consumer IS NOT NULL OR position <@ (SELECT pending FROM waybill.checkpoint ORDER BY id DESC LIMIT 1))
+				ORDER BY position + 0, 1 LIMIT @most::int4`, p.args)
 		})
 	})
 }

@@ -133,8 +133,18 @@ BEGIN
   END IF;
 END $waybill$;
 
+-- A stream's line, as parked.Line makes it. A length is a varint of at most two bytes.
+CREATE FUNCTION waybill.line_of(VARIADIC parts text[]) RETURNS uuid LANGUAGE sql STABLE AS $waybill$
+  SELECT encode(substr(sha256(string_agg(CASE
+    WHEN length(bytes) < 128 THEN set_byte('.', 0, length(bytes))
+    ELSE set_byte(set_byte('..', 0, length(bytes) % 128 + 128), 1, length(bytes) / 128)
+  END || bytes, '' ORDER BY n)), 1, 16), 'hex')::uuid
+  FROM unnest(parts) WITH ORDINALITY AS p(part, n), convert_to(part, pg_client_encoding()) AS bytes
+$waybill$;
+
 -- Version 1 calls claim_events, and knows neither the backlog nor the runs. The
 -- error keeps it off such a stream, and it tries again without spending an attempt.
+-- Nor does it know tombstones, or pass topics: an event's line shows its topic.
 ALTER FUNCTION waybill.claim_events RENAME TO claim_receipts;
 
 CREATE FUNCTION waybill.claim_events(
@@ -146,7 +156,18 @@ CREATE FUNCTION waybill.claim_events(
   first_parked int8, has_line bool, has_rival bool, paused bool, erased bool, expired bool
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $waybill$
 BEGIN
-  RETURN QUERY SELECT * FROM waybill.claim_receipts(me, letters, lines, sequences, ids, sources, tenants, aggregates, digests, appended, results);
+  RETURN QUERY
+  SELECT r.claimed, r.receipt_digest, r.receipt_waived, r.number_taken, r.postdates, r.letter_revision, r.letter_state, r.letter_cause,
+    r.letter_blocks, r.first_parked, r.has_line, r.has_rival, r.paused,
+    r.erased OR (
+      SELECT true FROM waybill.tombstones t
+      WHERE t.tenant_id = e.tenant AND t.aggregate_id IN ('', e.aggregate) AND t.source IN ('', e.source) AND t.final
+        AND t.erased_at >= e.appended_at AND (t.topic = '' OR e.line = waybill.line_of(me, e.source, t.topic, e.tenant, e.aggregate))
+      LIMIT 1) IS TRUE,
+    r.expired
+  FROM waybill.claim_receipts(me, letters, lines, sequences, ids, sources, tenants, aggregates, digests, appended, results) WITH ORDINALITY AS r
+  JOIN unnest(lines, sources, tenants, aggregates, appended) WITH ORDINALITY AS e(line, source, tenant, aggregate, appended_at, n) ON e.n = r.ordinality
+  ORDER BY e.n;
   IF EXISTS (
     SELECT FROM waybill.runs WHERE stream = ANY (lines || letters) AND expires_at > now()
     UNION ALL

@@ -3,6 +3,7 @@ package upgrade_test
 import (
 	"encoding/json"
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -31,6 +32,7 @@ func TestUpgrade(t *testing.T) {
 	add("the release prunes nothing that a consumer lacks", prunesNothingThatAConsumerLacks, noBrokerApart)
 	add("a new consumer gets everything while the release relays", feedsANewConsumerBesideTheRelease, noBroker, noBrokerApart)
 	add("retention goes on after a rollback for good", rollsBackForGood, noBrokerApart)
+	add("the release honours today's erasure", honoursTodaysErasure, throughNATS)
 	add("roles get the new grants and no others", rolesGetTheNewGrants, noBroker, noBrokerApart)
 }
 
@@ -261,6 +263,25 @@ func rollsBackForGood(t *testing.T, s *site) {
 	s.operate(s.released, "outbox", "prune", "--older-than", "1ms", "--reason", "a test", "--yes")
 	assert.Empty(t, pgtest.Column[string](t, s.producer, `SELECT event_id FROM waybill.events`))
 	s.awaitEnd(ofBothKinds("a1", "a2")...)
+}
+
+func honoursTodaysErasure(t *testing.T, s *site) {
+	// From 128 bytes on, a name's length is spelled differently in a stream's hash.
+	long := strings.Repeat("ü", 70)
+	old := s.start(s.released, "relay", "consume")
+	old.do("append book-a1 book-b1 book-" + long + "1")
+	s.awaitEnd("book-a1", "book-b1", "book-"+long+"1")
+	old.stop()
+	s.migrate(s.today)
+
+	old = s.start(s.released, "relay")
+	old.do("append book-a2 book-b2 book-" + long + "2")
+	s.awaitPublished()
+	for _, aggregate := range []string{"book-a", "book-" + long} {
+		s.operate(s.today, "inbox", "erase", "--tenant", "tn-a", "--aggregate", aggregate, "--drop-unapplied", "--reason", "a test", "--yes")
+	}
+	old.do("append book-a3 book-"+long+"3", "consume")
+	s.awaitEnd("book-a1", "book-a3", "book-b1", "book-b2", "book-"+long+"1", "book-"+long+"3")
 }
 
 func rolesGetTheNewGrants(t *testing.T, s *site) {

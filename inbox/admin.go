@@ -93,10 +93,7 @@ func (a *Admin) Resume(ctx context.Context, decision deadletter.Decision, consum
 		// The delete waits for all who saw the pause, so the update finds what they parked.
 		batch := &pgx.Batch{}
 		batch.Queue(a.sql(`DELETE FROM waybill.pauses WHERE consumer = $1::text AND tenant_id = $2::text`), consumer, entry.Tenant)
-		batch.Queue(a.sql(`
-			UPDATE waybill.parked SET due_at = now()
-			WHERE owner = $1::text AND state = 'waiting' AND cause = 'PAUSED' AND $2::text IN ('*', tenant_id)
-				AND parked_at > '-infinity' /* for the operators' index */`), consumer, entry.Tenant)
+		parked.QueueWakePaused(batch, a.gate.Schema, consumer, entry.Tenant)
 		return tx.SendBatch(ctx, batch).Close()
 	})
 }
@@ -144,9 +141,8 @@ func (a *Admin) move(ctx context.Context, decision deadletter.Decision, consumer
 		if !restored {
 			a.queueRefuseApplied(batch, line, stream, to)
 		}
-		batch.Queue(a.sql(`
-			UPDATE waybill.parked SET due_at = now() WHERE line = $1::uuid AND cause = 'SEQUENCE_FORK' AND turn > $2::int8`), parked.UUID(line), to)
-		queueWake(batch, a.gate.Schema, line, to)
+		parked.QueueWakeForks(batch, a.gate.Schema, line, to)
+		parked.QueueWake(batch, a.gate.Schema, line, to)
 		return tx.SendBatch(ctx, batch).Close()
 	})
 }

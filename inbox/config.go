@@ -15,7 +15,6 @@ import (
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/internal/retention"
-	"github.com/parcelflow/waybill/internal/retry"
 )
 
 // Config sets up a [Consumer]. Only Name is required.
@@ -44,15 +43,19 @@ type Config struct {
 	// drops earlier ones. By default a stream starts at 1.
 	StartAtFirstSeen bool
 
-	// Workers is how many handlers run at once. The default is half the pool,
-	// and at most 16. Whatever is set, the consumers on a pool together leave
+	// Workers is how many handlers run at once. By default transactions get half
+	// the pool, and at most 16, and outside calls have slots of their own; see
+	// [WithConcurrency]. Whatever is set, the consumers on a pool together leave
 	// a quarter of its connections to the service.
 	Workers int
-	// MaxBatch is the most events in one transaction. The default is 500. With
-	// 1, every event has a transaction of its own.
+	// MaxBatch is the most events in one transaction. The default is 1. More is
+	// faster, but the handlers in a transaction then share all that lasts as long
+	// as it does: now(), the snapshot, locks, SET LOCAL settings and roles,
+	// temporary tables, and deferred constraints and triggers, which see only the
+	// last state. If one fails or takes over half a second, they all run again.
 	MaxBatch int
-	// MixTenants lets tenants share a transaction, which is faster when there
-	// are many. By default they do not, since SET LOCAL outlives a handler.
+	// MixTenants lets tenants share a transaction too, which is faster when
+	// there are many. It matters only if MaxBatch is above 1.
 	MixTenants bool
 	// Isolation is the level that handlers run at. The default is READ COMMITTED.
 	Isolation pgx.TxIsoLevel
@@ -63,9 +66,10 @@ type Config struct {
 	HandlerTimeout time.Duration
 	// Retry says how a failing event is retried.
 	Retry RetryPolicy
-	// OutageThreshold is how many new events in a row must fail in one handler
-	// before that counts as an outage. During one, only probes reach the
-	// handler and no attempts are spent. The default is 20; -1 turns it off.
+	// OutageThreshold is how many new events in a row must fail in one handler,
+	// for one tenant or for all, before that counts as an outage. During one,
+	// retries slow down and spend no attempts, for a day at most. New events are
+	// still tried. The default is 20; -1 turns it off.
 	OutageThreshold int
 	// ShutdownTimeout is how long running handlers get after Run's context
 	// ends. The default is 15 seconds.
@@ -73,8 +77,8 @@ type Config struct {
 	// Retention says how long finished work is remembered.
 	Retention Retention
 
-	// OnQuarantine is called after an event is quarantined. It should return
-	// quickly. A crash can lose a call, so alert on the metrics as well.
+	// OnQuarantine is called after an event is quarantined. It gets 15 seconds,
+	// and a panic is logged. A crash can lose a call, so alert on the metrics as well.
 	OnQuarantine func(context.Context, deadletter.Notice)
 	// Logger defaults to [slog.Default].
 	Logger *slog.Logger
@@ -101,10 +105,6 @@ func (p RetryPolicy) or(other RetryPolicy) RetryPolicy {
 	}
 }
 
-func (p RetryPolicy) delay(failures int) time.Duration {
-	return retry.Delay(failures, p.FirstDelay, p.MaxDelay)
-}
-
 func (p RetryPolicy) isNegative() bool {
 	return p.MaxAttempts < 0 || p.FirstDelay < 0 || p.MaxDelay < 0
 }
@@ -122,12 +122,11 @@ type Retention struct {
 	ClosedLetters time.Duration
 }
 
-func (c Config) withDefaults(poolSize int) Config {
+func (c Config) withDefaults() Config {
 	if c.Codec == nil {
 		c.Codec = envelope.CloudEvents{}
 	}
-	c.Workers = cmp.Or(c.Workers, min(max(poolSize/2, 1), 16))
-	c.MaxBatch = cmp.Or(c.MaxBatch, 500)
+	c.MaxBatch = cmp.Or(c.MaxBatch, 1)
 	c.Isolation = cmp.Or(c.Isolation, pgx.ReadCommitted)
 	c.HandlerTimeout = cmp.Or(c.HandlerTimeout, 30*time.Second)
 	c.Retry = c.Retry.or(RetryPolicy{MaxAttempts: 22, FirstDelay: time.Second, MaxDelay: 10 * time.Minute})

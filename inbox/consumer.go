@@ -8,11 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/inbox/internal/engine"
+	"github.com/parcelflow/waybill/inbox/internal/observe"
+	"github.com/parcelflow/waybill/inbox/internal/store"
 	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 	"github.com/parcelflow/waybill/internal/schema"
@@ -22,22 +23,19 @@ import (
 // handlers, then call [Consumer.Run] in every replica. It is safe for
 // concurrent use.
 type Consumer struct {
-	pool      *pgxpool.Pool
-	config    Config
-	schema    *schema.Schema
-	routes    routes
-	telemetry *telemetry
+	pool     *pgxpool.Pool
+	config   Config
+	schema   *schema.Schema
+	routes   routes
+	observer *observe.Observer
 
-	workers, turn, poolShare *semaphore.Weighted
-	pace                     pace
-	outages                  outages
-	suspicion                suspicion
+	// freeze ends registration, and sets the next three.
+	freeze  func() error
+	decoder decoder
+	store   *store.Store
+	engine  *engine.Engine
 
-	freeze   func() error
-	enrolled atomic.Bool
-	// poked tells Run that parked rows may be due.
-	poked   chan struct{}
-	replica atomic.Pointer[replica]
+	enrolled, running, ready atomic.Bool
 }
 
 // NewConsumer checks the config. It does not touch the database.
@@ -45,30 +43,29 @@ func NewConsumer(pool *pgxpool.Pool, config Config) (*Consumer, error) {
 	if pool == nil {
 		return nil, errors.New("inbox: the pool is nil")
 	}
-	config = config.withDefaults(int(pool.Stat().MaxConns()))
+	config = config.withDefaults()
 	if err := config.validate(); err != nil {
 		return nil, err
+	}
+	if config.MixTenants && config.MaxBatch == 1 {
+		config.Logger.Warn("Config.MixTenants does nothing, since each event has its own transaction: set Config.MaxBatch too")
 	}
 	s, err := schema.New(config.Schema)
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
-	telemetry, err := newTelemetry(config)
+	observer, err := observe.New(observe.Config{
+		Consumer: config.Name, Schema: s.Name(),
+		Logger: config.Logger, TracerProvider: config.TracerProvider, MeterProvider: config.MeterProvider,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
 	c := &Consumer{
-		pool: pool, config: config, schema: s, telemetry: telemetry,
-		routes:  routes{byKind: map[kind]*route{}, ignoreOthers: config.IgnoreOtherTypes},
-		workers: semaphore.NewWeighted(int64(config.Workers)), turn: semaphore.NewWeighted(1), poolShare: shareOf(pool),
-		pace: pace{workers: config.Workers, size: min(firstGroupSize, config.MaxBatch), maxSize: config.MaxBatch},
-		outages: outages{
-			threshold: config.OutageThreshold, logger: config.Logger,
-			streaks: map[*handler]int{}, circuits: map[circuitKey]*circuit{},
-		},
-		poked: make(chan struct{}, 1),
+		pool: pool, config: config, schema: s, observer: observer,
+		routes: routes{byKind: map[kind]*route{}, ignoreOthers: config.IgnoreOtherTypes},
 	}
-	c.freeze = sync.OnceValue(c.routes.freeze)
+	c.freeze = sync.OnceValue(c.assemble)
 	return c, nil
 }
 
@@ -81,17 +78,13 @@ func (c *Consumer) Apply(ctx context.Context, messages ...bus.Message) ([]Outcom
 	if err := c.enroll(ctx); err != nil {
 		return nil, err
 	}
-	deliveries := c.fromMessages(messages)
-	woken, err := c.process(ctx, ctx, deliveries)
-	if err == nil && len(woken) > 0 {
-		err = c.drain(ctx, woken)
-	}
-	if err != nil {
+	events := c.decoder.fromMessages(messages)
+	if err := c.engine.Apply(ctx, events); err != nil {
 		return nil, fmt.Errorf("inbox: apply: %w", err)
 	}
-	outcomes := make([]Outcome, len(deliveries))
-	for i, d := range deliveries {
-		outcomes[i] = d.outcome
+	outcomes := make([]Outcome, len(events))
+	for i, e := range events {
+		outcomes[i] = outcomeOf(e)
 	}
 	return outcomes, nil
 }
@@ -99,27 +92,40 @@ func (c *Consumer) Apply(ctx context.Context, messages ...bus.Message) ([]Outcom
 // Deliver is what [Consumer.Run] gives its subscriber. Use it where something
 // else does the subscribing, such as a Watermill router, beside Run with a nil
 // subscriber. It rides out outages, and returns nil when the messages may be
-// acknowledged.
+// acknowledged: each has an outcome, or is stored for Run to finish.
 func (c *Consumer) Deliver(ctx context.Context, messages []bus.Message) error {
 	if err := c.persist(ctx, "start", c.enroll); err != nil {
 		return err
 	}
-	// A paused consumer leaves its backlog with the broker.
-	for c.isPaused() {
-		if !retry.Sleep(ctx, beatInterval/4) {
+	// A paused consumer leaves its events with the broker.
+	for c.engine.IsPaused() {
+		if !retry.Sleep(ctx, store.BeatInterval/4) {
 			return ctx.Err()
 		}
 	}
-	deliveries := c.fromMessages(messages)
-	graced, cancel := retry.WithGrace(ctx, c.config.ShutdownTimeout)
-	defer cancel()
 	return c.persist(ctx, "apply events", func(ctx context.Context) error {
-		woken, err := c.process(graced, ctx, deliveries)
-		if len(woken) > 0 {
-			c.poke()
-		}
-		return err
+		return c.engine.Deliver(ctx, c.decoder.fromMessages(messages))
 	})
+}
+
+// Drain deals with every stored event that is due now, and returns. It is for
+// tests and short-lived programs; [Consumer.Run] does this all the time.
+func (c *Consumer) Drain(ctx context.Context) error {
+	if err := c.enroll(ctx); err != nil {
+		return err
+	}
+	if err := c.engine.Drain(ctx); err != nil {
+		return fmt.Errorf("inbox: drain: %w", err)
+	}
+	return nil
+}
+
+// enqueue stores messages in the backlog, and runs no handler.
+func (c *Consumer) enqueue(ctx context.Context, messages []bus.Message) error {
+	if err := c.enroll(ctx); err != nil {
+		return err
+	}
+	return c.engine.Enqueue(ctx, c.decoder.fromMessages(messages))
 }
 
 // persist repeats fn until it succeeds, ctx ends, or it finds wrong wiring.
@@ -132,17 +138,10 @@ func (c *Consumer) persist(ctx context.Context, what string, fn func(context.Con
 		if err == nil || errors.Is(err, schema.ErrMismatch) {
 			return err
 		}
-		c.warn(ctx, what, err)
+		c.observer.Warn(ctx, what, err)
 		if !retry.Sleep(ctx, retry.Delay(failures, 50*time.Millisecond, 2*time.Second)) {
 			return ctx.Err()
 		}
-	}
-}
-
-// warn logs an error of the consumer's own, unless a shutdown explains it.
-func (c *Consumer) warn(ctx context.Context, what string, err error) {
-	if err != nil && ctx.Err() == nil {
-		c.config.Logger.WarnContext(ctx, "could not "+what+"; will try again", "error", err)
 	}
 }
 
@@ -154,15 +153,7 @@ func (c *Consumer) enroll(ctx context.Context) error {
 	if err := c.checkTables(ctx); err != nil {
 		return err
 	}
-	batch := &pgx.Batch{}
-	batch.Queue(c.schema.SQL(healAudit))
-	batch.Queue(c.schema.SQL(`
-		INSERT INTO waybill.consumers (name, topics, keep_receipts, keep_closed_letters)
-		VALUES ($1::text, $2::text[], $3::interval, $4::interval)
-		ON CONFLICT (name) DO UPDATE
-		SET topics = excluded.topics, keep_receipts = excluded.keep_receipts, keep_closed_letters = excluded.keep_closed_letters`),
-		c.config.Name, c.routes.topics, c.config.Retention.Receipts, c.config.Retention.ClosedLetters)
-	err := pg.Send(ctx, c.pool, batch)
+	err := c.store.Enroll(ctx, c.routes.topics, c.config.Retention.Receipts, c.config.Retention.ClosedLetters)
 	c.enrolled.Store(err == nil)
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/inbox/internal/work"
 	"github.com/parcelflow/waybill/internal/ident"
 	"github.com/parcelflow/waybill/internal/sqltx"
 )
@@ -19,7 +20,7 @@ import (
 // Like all that registers, it panics if the event is already registered or the
 // consumer has started.
 func Handle[T any](c *Consumer, event envelope.Definition[T], fn func(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[T]) error, options ...HandlerOption) {
-	register(c, event, &handler{}, options, func(ctx context.Context, tx *handlerTx, e envelope.DomainEvent[T]) error {
+	register(c, event, work.Interactive, options, func(ctx context.Context, tx work.Tx, e envelope.DomainEvent[T]) error {
 		return fn(ctx, tx, e)
 	})
 }
@@ -28,12 +29,12 @@ func Handle[T any](c *Consumer, event envelope.Definition[T], fn func(ctx contex
 // many events go to the database together, which makes it the fastest kind. A
 // statement's error, or its callback's, is the handler's.
 func HandleQueued[T any](c *Consumer, event envelope.Definition[T], fn func(ctx context.Context, b *pgx.Batch, e envelope.DomainEvent[T]) error, options ...HandlerOption) {
-	register(c, event, &handler{}, options, func(ctx context.Context, tx *handlerTx, e envelope.DomainEvent[T]) error {
+	register(c, event, work.Queued, options, func(ctx context.Context, tx work.Tx, e envelope.DomainEvent[T]) error {
 		var batch pgx.Batch
 		if err := fn(ctx, &batch, e); err != nil {
 			return err
 		}
-		tx.queue(&batch)
+		tx.Queue(&batch)
 		return nil
 	})
 }
@@ -49,9 +50,9 @@ func HandleSQL[T any](c *Consumer, event envelope.Definition[T], fn func(ctx con
 // payment. No transaction is open while fn runs, the stream waits for it, and
 // only one replica runs it at a time, provided that it returns when ctx ends.
 // After a crash or a failure it runs again with the same idempotency key: pass
-// that to the provider.
+// that to the provider. Up to 64 streams are called at once; see [WithConcurrency].
 func HandleExternal[T any](c *Consumer, event envelope.Definition[T], fn func(ctx context.Context, idempotencyKey string, e envelope.DomainEvent[T]) error, options ...HandlerOption) {
-	register(c, event, &handler{external: true}, options, func(ctx context.Context, _ *handlerTx, e envelope.DomainEvent[T]) error {
+	register(c, event, work.External, options, func(ctx context.Context, _ work.Tx, e envelope.DomainEvent[T]) error {
 		return fn(ctx, ident.Of(c.config.Name, e.TenantID, e.Source, e.EventID).String(), e)
 	})
 }
@@ -89,35 +90,45 @@ type HandlerOption func(*handler)
 
 // WithRetry overrides the non-zero fields of [Config.Retry].
 func WithRetry(policy RetryPolicy) HandlerOption {
-	return func(h *handler) { h.retry = policy.or(h.retry) }
+	return func(h *handler) { h.Retry = work.RetryPolicy(policy.or(RetryPolicy(h.Retry))) }
 }
 
 // WithTimeout overrides [Config.HandlerTimeout].
 func WithTimeout(timeout time.Duration) HandlerOption {
-	return func(h *handler) { h.timeout = timeout }
+	return func(h *handler) { h.Timeout = timeout }
+}
+
+// WithConcurrency sets how many calls a [HandleExternal] handler makes at once
+// in each replica. The default is 64, or a part of [Config.Workers] if that is set.
+func WithConcurrency(calls int) HandlerOption {
+	if calls < 1 {
+		panic("inbox: WithConcurrency needs at least 1")
+	}
+	return func(h *handler) { h.concurrency = calls }
 }
 
 type handler struct {
-	external bool
-	retry    RetryPolicy
-	timeout  time.Duration
-	call     func(context.Context, *handlerTx, envelope.Event) error
+	work.Handler
+	concurrency int
 }
 
-func register[T any](c *Consumer, event envelope.Definition[T], h *handler, options []HandlerOption, fn func(context.Context, *handlerTx, envelope.DomainEvent[T]) error) {
-	h.retry, h.timeout = c.config.Retry, c.config.HandlerTimeout
+func register[T any](c *Consumer, event envelope.Definition[T], kind work.HandlerKind, options []HandlerOption, fn func(context.Context, work.Tx, envelope.DomainEvent[T]) error) {
+	h := &handler{Handler: work.Handler{Kind: kind, Timeout: c.config.HandlerTimeout, Retry: work.RetryPolicy(c.config.Retry)}}
 	for _, option := range options {
 		option(h)
 	}
-	if h.timeout <= 0 || h.retry.isNegative() {
+	switch {
+	case h.Timeout <= 0 || RetryPolicy(h.Retry).isNegative():
 		panic("inbox: the timeout and the retry policy of " + kindOf(event).String() + " must be positive")
+	case h.concurrency != 0 && kind != work.External:
+		panic("inbox: WithConcurrency is for HandleExternal: Config.Workers limits " + kindOf(event).String())
 	}
-	h.call = func(ctx context.Context, tx *handlerTx, encoded envelope.Event) error {
+	call := func(ctx context.Context, tx work.Tx, encoded envelope.Event) error {
 		e, err := event.Decode(encoded)
 		if err != nil {
-			return mark(err, undecodable, 0)
+			return work.Mark(err, work.Undecodable, 0)
 		}
 		return fn(ctx, tx, e)
 	}
-	c.routes.add(kindOf(event), &route{handler: h})
+	c.routes.add(kindOf(event), &route{Route: work.Route{Handler: &h.Handler, Call: call}, own: h})
 }

@@ -207,6 +207,14 @@ func (w *world) run(c *inbox.Consumer, subscriber bus.Subscriber) (stop func()) 
 	return pgtest.Go(w.t, func(ctx context.Context) error { return c.Run(ctx, subscriber) })
 }
 
+// start is run, and returns once the consumer is ready.
+func (w *world) start(c *inbox.Consumer, subscriber bus.Subscriber) (stop func()) {
+	w.t.Helper()
+	stop = w.run(c, subscriber)
+	pgtest.Eventually(w.t, func() bool { return c.Ready(w.ctx) == nil })
+	return stop
+}
+
 func (w *world) publish(publisher bus.Publisher, messages ...bus.Message) {
 	w.t.Helper()
 	for _, result := range publisher.Publish(w.ctx, messages) {

@@ -1,6 +1,11 @@
 package inbox
 
-import "github.com/parcelflow/waybill/deadletter"
+import (
+	"cmp"
+
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/inbox/internal/work"
+)
 
 // Result is what became of a delivered event. Every result is durable, so the
 // message may be acknowledged.
@@ -26,14 +31,24 @@ const (
 	Quarantined = Result(deadletter.Quarantined)
 )
 
-func (r Result) isParked() bool { return deadletter.State(r).Open() }
-
 // Outcome is [Consumer.Apply]'s answer for one message.
 type Outcome struct {
 	Result Result
-	// Cause and LetterID are set if the event is parked.
+	// Cause and LetterID are set if the event is parked. One that waits as
+	// [deadletter.Queued] is in the backlog, and has no letter.
 	Cause    deadletter.Cause
 	LetterID string
 	// Err is the handler's or the decoder's error, if this call met one.
 	Err error
+}
+
+func outcomeOf(e *work.Event) Outcome {
+	outcome := Outcome{Result: Result(e.Outcome.Result), Err: cmp.Or(e.Malformed, e.Failure())}
+	switch {
+	case outcome.Result == "":
+		return Outcome{Result: Waiting, Cause: deadletter.Queued}
+	case e.Outcome.Result.IsParked():
+		outcome.Cause, outcome.LetterID = e.Outcome.Cause, e.LetterID.String()
+	}
+	return outcome
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
+	"github.com/parcelflow/waybill/inbox/internal/work"
 )
 
 // kind is what a handler is registered for.
@@ -29,22 +30,18 @@ func (k kind) String() string {
 	return fmt.Sprintf("%s v%d on topic %s", k.eventType, k.version, k.topic)
 }
 
-// route is what this replica does with a kind of event.
+// route is one registration: a handler, an upcaster, or a kind to ignore.
 type route struct {
-	// handler is at the end of the chain of upcasters, if there is one.
-	handler *handler
-	upcast  func(envelope.Event) (envelope.Event, error)
-	next    kind
-
-	ignored bool
-	// missing is the cause of quarantine if the kind is neither handled nor ignored.
-	missing deadletter.Cause
+	work.Route
+	own    *handler
+	upcast func(envelope.Event) (envelope.Event, error)
+	next   kind
 }
 
 var (
-	ignoredRoute       = &route{ignored: true}
-	unhandledRoute     = &route{missing: deadletter.UnhandledType}
-	wrongVersionsRoute = &route{missing: deadletter.UnsupportedVersion}
+	ignoredRoute       = &route{Route: work.Route{Ignored: true}}
+	unhandledRoute     = &route{Route: work.Route{Missing: deadletter.UnhandledType}}
+	wrongVersionsRoute = &route{Route: work.Route{Missing: deadletter.UnsupportedVersion}}
 )
 
 // routes is written until the consumer starts, and only read afterwards.
@@ -55,6 +52,7 @@ type routes struct {
 
 	ignoreOthers   bool
 	topics         []string
+	handlers       []*handler
 	longestTimeout time.Duration
 }
 
@@ -83,7 +81,7 @@ func (r *routes) freeze() error {
 	wrongVersions := map[kind]*route{}
 	for k, route := range r.byKind {
 		r.topics = append(r.topics, k.topic)
-		if route.ignored {
+		if route.Ignored {
 			continue
 		}
 		end := route
@@ -92,8 +90,12 @@ func (r *routes) freeze() error {
 				return fmt.Errorf("inbox: the upcaster of %s leads to no handler: register one for the version that it makes", k)
 			}
 		}
-		route.handler = end.handler
-		r.longestTimeout = max(r.longestTimeout, route.handler.timeout)
+		if route.upcast != nil {
+			route.Handler, route.Call = end.Handler, r.upcasting(route)
+		} else {
+			r.handlers = append(r.handlers, route.own)
+		}
+		r.longestTimeout = max(r.longestTimeout, route.Handler.Timeout)
 		wrongVersions[kind{k.topic, k.eventType, anyVersion}] = wrongVersionsRoute
 	}
 	for k, route := range wrongVersions {
@@ -119,12 +121,14 @@ func (r *routes) find(k kind) *route {
 	return unhandledRoute
 }
 
-// call takes an event through its upcasters to its handler.
-func (r *routes) call(ctx context.Context, tx *handlerTx, route *route, event envelope.Event) (err error) {
-	for ; route.upcast != nil; route = r.byKind[route.next] {
-		if event, err = route.upcast(event); err != nil {
-			return mark(err, undecodable, 0)
+// upcasting takes an event one version on, and hands it to the next route.
+func (r *routes) upcasting(from *route) work.Call {
+	next := r.byKind[from.next]
+	return func(ctx context.Context, tx work.Tx, event envelope.Event) error {
+		event, err := from.upcast(event)
+		if err != nil {
+			return work.Mark(err, work.Undecodable, 0)
 		}
+		return next.Call(ctx, tx, event)
 	}
-	return route.handler.call(ctx, tx, event)
 }

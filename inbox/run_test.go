@@ -301,30 +301,26 @@ func TestOnQuarantineFiresOncePerLetterAfterItsCommit(t *testing.T) {
 }
 
 func TestAnOutageMakesNoDeadLettersAndSparesOtherTenants(t *testing.T) {
-	w, broker := newWorld(t), membus.New()
+	w := newWorld(t)
 	var down atomic.Bool
 	down.Store(true)
-	var calls atomic.Int32
-	retries := inbox.RetryPolicy{MaxAttempts: 3, FirstDelay: 500 * time.Millisecond}
-	w.run(w.consumer(inbox.Config{Retry: retries, MaxBatch: 1}, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
-		if e.TenantID == "tn-a" && down.Load() {
-			calls.Add(1)
+	c := w.consumer(inbox.Config{Retry: inbox.RetryPolicy{MaxAttempts: 2, FirstDelay: time.Hour}}, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
+		if e.TenantID == "tn-a" && down.Load() || e.AggregateID == "bad" {
 			return errBoom
 		}
 		return nil
-	}), broker)
-	w.publish(broker, grid("tn-a", 200, 2)...)
-	w.await(400, `$.parked`)
-	assert.Less(t, int(calls.Load()), 200, "most events were not even tried")
-	w.publish(broker, grid("tn-b", 5, 1)...)
-	w.await(5, `$.effects`)
-	// Every event has come up more often than its attempts would allow.
-	w.await(200, `$.parked WHERE attempts + deferrals > 3`)
-	assert.Zero(t, w.count(`$.parked WHERE state = 'quarantined'`))
+	})
+	w.apply(c, grid("tn-a", 40, 2)...)
+	assert.Equal(t, 40, w.count(`$.parked WHERE attempts + deferrals = 1`), "every stream has had a first try")
+	assert.Equal(t, []string{"applied", "retrying HANDLER_FAILED"}, w.apply(c, msg("tn-b/good#1"), msg("tn-b/bad#1")))
+	for range 3 {
+		w.retryNow(c)
+	}
+	assert.Equal(t, []string{"tn-b/bad#1"}, w.texts(`SELECT event_id FROM $.parked WHERE state = 'quarantined'`))
 
 	down.Store(false)
-	w.await(405, `$.effects`)
-	w.requireOrder(405)
+	w.retryNow(c)
+	w.requireOrder(81)
 }
 
 func TestAFewBadEventsAreNoOutage(t *testing.T) {

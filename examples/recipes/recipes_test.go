@@ -159,7 +159,7 @@ func TestNoTenantsSettingReachesAnothersHandler(t *testing.T) {
 				CREATE POLICY own ON notes USING (tenant = current_setting('app.tenant'));
 				GRANT SELECT, INSERT ON notes TO `+role)
 			pool := pgtest.Connect(t, s.dsn, func(c *pgxpool.Config) { c.ConnConfig.User, c.ConnConfig.Password, c.MaxConns = role, "secret", 1 })
-			consumer, err := inbox.NewConsumer(pool, inbox.Config{Name: "notes", MixTenants: mix, Middleware: []inbox.Middleware{SetTenant}})
+			consumer, err := inbox.NewConsumer(pool, inbox.Config{Name: "notes", MaxBatch: 500, MixTenants: mix, Middleware: []inbox.Middleware{SetTenant}})
 			require.NoError(t, err)
 			kinds := []envelope.Definition[Order]{OrderPlaced, ParcelPacked, envelope.Define[Order]("orders", "OrderPaid", 1)}
 			inbox.Handle(consumer, kinds[0], func(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[Order]) error {

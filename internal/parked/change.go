@@ -50,12 +50,6 @@ func (c *Change) Queue(batch *pgx.Batch, s *schema.Schema) {
 	}
 }
 
-// QueueUnlessParked adds a new row to a batch. It needs no lock, and does
-// nothing if the row is there.
-func (c *Change) QueueUnlessParked(batch *pgx.Batch, s *schema.Schema) {
-	batch.Queue(s.SQL(insertSQL+` ON CONFLICT (id) DO NOTHING`), c.insertArgs()...)
-}
-
 // What is erased is stored without its content, and with a request to waive it.
 var insertSQL = `
 	INSERT INTO waybill.parked (id, state, cause, due_at, line, turn,
@@ -112,6 +106,9 @@ func (c *Change) args() []any {
 
 func (c *Change) insertArgs() []any {
 	r := &c.Row
+	if r.Message == nil {
+		return append(c.args(), r.Owner, r.Digest[:], nil, nil)
+	}
 	return append(c.args(), r.Owner, r.Digest[:], escaped.Message(*r.Message), r.Message.Body)
 }
 

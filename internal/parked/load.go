@@ -13,7 +13,7 @@ const Columns = `p.id, p.owner, p.revision, p.state, p.cause, p.due_at IS NOT NU
 	p.source, p.topic, p.tenant_id, p.aggregate_id, p.sequence, p.closes_stream,
 	p.event_id, p.event_type, p.event_version, p.trace_id, p.appended_at, p.digest, p.expected_sequence,
 	p.message, p.body, p.repaired, p.repair_headers, p.repair_body, coalesce(p.repair_version, 0),
-	p.attempts, p.deferrals, p.crashes, p.history <> '[]', coalesce(p.request, ''), p.replay_id IS NOT NULL`
+	p.attempts, p.deferrals, p.crashes, now() - p.parked_at, p.history <> '[]', coalesce(p.request, ''), p.replay_id IS NOT NULL`
 
 // Scan reads [Columns], for use with [pgx.CollectRows].
 func Scan(row pgx.CollectableRow) (*Row, error) {
@@ -30,7 +30,7 @@ func Scan(row pgx.CollectableRow) (*Row, error) {
 		&h.Source, &h.Topic, &h.TenantID, &h.AggregateID, &h.AggregateSequence, &h.ClosesStream,
 		&h.EventID, &h.EventType, &h.EventVersion, &h.TraceID, &appendedAt, &digest, &r.ExpectedSequence,
 		&message, &body, &repaired, &repairHeaders, &repair.Body, &repair.Version,
-		&r.Attempts, &r.Deferrals, &r.Crashes, &r.HasHistory, &r.Request, &r.Decided)
+		&r.Attempts, &r.Deferrals, &r.Crashes, &r.Age, &r.HasHistory, &r.Request, &r.Decided)
 	if err != nil {
 		return nil, err
 	}

@@ -20,7 +20,7 @@ func TestNoOtherPackageWritesToTheTable(t *testing.T) {
 	repo := os.DirFS("../..")
 	var ownWrites int
 	require.NoError(t, fs.WalkDir(repo, ".", func(name string, _ fs.DirEntry, err error) error {
-		if err != nil || path.Ext(name) != ".go" || strings.HasSuffix(name, "_test.go") || strings.HasPrefix(name, "inbox/") {
+		if err != nil || path.Ext(name) != ".go" || strings.HasSuffix(name, "_test.go") {
 			return err
 		}
 		source, err := fs.ReadFile(repo, name)

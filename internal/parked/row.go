@@ -51,6 +51,8 @@ type Row struct {
 	Repair  *Repair
 
 	Attempts, Deferrals, Crashes int
+	// Age is how long it had been parked when it was loaded.
+	Age time.Duration
 	// HasHistory is whether the event ever failed or was quarantined.
 	HasHistory bool
 

@@ -4,6 +4,7 @@ package pg
 import (
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -24,6 +25,12 @@ func Code(err error) string {
 
 // IsReadOnly reports whether the server refused a write, as a demoted primary does.
 func IsReadOnly(err error) bool { return Code(err) == "25006" }
+
+// IsBadContent reports whether the server refused a value, as it would every time.
+func IsBadContent(err error) bool {
+	code := Code(err)
+	return strings.HasPrefix(code, "22") || strings.HasPrefix(code, "54")
+}
 
 // Send runs a batch as one transaction, in one round trip, within [Timeout].
 // It runs at READ COMMITTED and with [PlainOutput] whatever the defaults, and

@@ -1,0 +1,220 @@
+package inbox_test
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"os/exec"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/parcelflow/waybill/bus/membus"
+	"github.com/parcelflow/waybill/deadletter"
+	"github.com/parcelflow/waybill/inbox"
+	"github.com/parcelflow/waybill/internal/pgtest"
+)
+
+func TestExternalHandlerKeepsOrderAndItsKey(t *testing.T) {
+	w := newWorld(t)
+	var mu sync.Mutex
+	keys := map[string][]string{}
+	var running atomic.Int32
+	var replicas []*inbox.Consumer
+	for range 2 {
+		c := w.bare(inbox.Config{Retry: quickly})
+		inbox.HandleExternal(c, accepted, func(ctx context.Context, key string, e orderEvent) error {
+			defer running.Add(-1)
+			assert.EqualValues(t, 1, running.Add(1), "one stream runs in one place at a time")
+			assert.Equal(t, 1, w.count(`$.runs WHERE expires_at > now()`), "its start has committed")
+			mu.Lock()
+			defer mu.Unlock()
+			if keys[e.EventID] = append(keys[e.EventID], key); len(keys[e.EventID]) == 1 && e.AggregateSequence%3 == 0 {
+				return errBoom
+			}
+			_, err := w.pool.Exec(ctx, w.sql(insertEffect), e.EventID, key)
+			return err
+		})
+		w.run(c, nil)
+		replicas = append(replicas, c)
+	}
+	var deliveries sync.WaitGroup
+	for _, c := range replicas {
+		deliveries.Go(func() { assert.NoError(t, c.Deliver(w.ctx, grid("tn-a", 1, 10))) })
+	}
+	deliveries.Wait()
+	w.await(10, `$.receipts`)
+	w.requireOrder(10)
+	assert.Equal(t, 10, w.count(`(SELECT DISTINCT note FROM $.effects) t`))
+	mu.Lock()
+	defer mu.Unlock()
+	require.Len(t, keys["tn-a/o0#3"], 2)
+	assert.Equal(t, keys["tn-a/o0#3"][0], keys["tn-a/o0#3"][1])
+	assert.Equal(t, 3, w.count(`$.parked`), "only the failures are remembered")
+}
+
+func TestExternalHandlerHoldsNoConnectionAndCannotBeReplayedMeanwhile(t *testing.T) {
+	w := newWorld(t)
+	pool := pgtest.Pool(t)
+	c := w.bareOn(pool, inbox.Config{Retry: never})
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, _ string, e orderEvent) error {
+		assert.Zero(t, pool.Stat().AcquiredConns())
+		if w.count(`$.parked`) == 0 {
+			return errBoom // a healthy call is no letter
+		}
+		_, err := w.registry.Replay(ctx, operator, w.letter(e.EventID))
+		assert.ErrorAs(t, err, new(*deadletter.ConflictError))
+		return nil
+	})
+	w.expect(c, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
+	w.retryNow(c)
+	assert.Equal(t, 1, w.position("tn-a/o"))
+	assert.Zero(t, w.count(`$.runs`))
+}
+
+const crashSchemaVariable = "WAYBILL_TEST_CRASH_SCHEMA"
+
+func TestF20_OnlyTheEventThatKillsTheProcessIsQuarantined(t *testing.T) {
+	if schema := os.Getenv(crashSchemaVariable); schema != "" {
+		crashingReplica(t, schema)
+		return
+	}
+	w := newWorld(t)
+	starts := 0
+	for done := false; !done; starts++ {
+		require.Less(t, starts, 8, "the crash loop does not end")
+		replica := exec.CommandContext(w.ctx, os.Args[0], "-test.run=^"+t.Name()+"$")
+		replica.Env = append(os.Environ(), crashSchemaVariable+"="+w.schema, pgtest.DSNVariable+"="+pgtest.DSN())
+		output, err := replica.CombinedOutput()
+		done = err == nil
+		require.True(t, done || replica.ProcessState.ExitCode() == 42, "%s", output)
+		// Skip the wait for its heartbeat to go stale.
+		w.exec(`UPDATE $.replicas SET seen_at = seen_at - interval '1 minute'`)
+	}
+	assert.Equal(t, []string{"tn-a/o13#1 quarantined CRASHED", "tn-a/o13#2 waiting BEHIND"}, w.open())
+	assert.Equal(t, 2, w.count(`$.parked`), "no neighbour was blamed")
+	w.requireOrder(58)
+	assert.Zero(t, w.count(`$.replicas`))
+}
+
+func crashingReplica(t *testing.T, schema string) {
+	w, broker := &world{t: t, ctx: t.Context(), pool: pgtest.Pool(t, poolOf(8)), schema: schema}, membus.New()
+	w.publish(broker, grid("tn-a", 30, 2)...)
+	w.run(w.consumer(inbox.Config{Logger: slog.Default()}, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
+		if e.EventID == "tn-a/o13#1" {
+			os.Exit(42)
+		}
+		return nil
+	}), broker)
+	w.await(58, `$.effects`)
+	w.await(1, `$.parked WHERE state = 'quarantined'`)
+	w.await(1, `$.parked WHERE state = 'waiting'`)
+}
+
+func TestABusyPoolIsNoCrash(t *testing.T) {
+	w := newWorld(t)
+	pool := pgtest.Pool(t, poolOf(1))
+	w.start(w.consumerOn(pool, inbox.Config{}), nil)
+	held, err := pool.Acquire(w.ctx)
+	require.NoError(t, err)
+	defer held.Release()
+
+	w.start(w.consumer(inbox.Config{}), nil)
+	since := pgtest.Value[time.Time](t, w.pool, `SELECT now() + interval '1.5 s'`)
+	w.await(2, `$.replicas WHERE seen_at > $1::timestamptz`, since)
+	assert.Zero(t, w.count(`$.consumers WHERE crashed_at IS NOT NULL`))
+}
+
+func TestAReplicaLeavesARetryThatAnotherIsRunning(t *testing.T) {
+	w := newWorld(t)
+	other := w.consumer(inbox.Config{Retry: never}, failing("tn-a/o#1", func() error { return errBoom }))
+	w.expect(other, msg("tn-a/o#1"), "retrying HANDLER_FAILED")
+	w.retryNow(w.consumer(inbox.Config{}, func(ctx context.Context, _ pgx.Tx, _ orderEvent) error {
+		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+		defer cancel()
+		assert.NoError(t, other.Drain(ctx), "it waited for this handler")
+		return nil
+	}))
+	w.requireOrder(1)
+}
+
+func TestNewestWinsRunsOneExternalCallOfAStreamAtATime(t *testing.T) {
+	w := newWorld(t)
+	c := w.bare(inbox.Config{NewestWins: true})
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, key string, e orderEvent) error {
+		if e.AggregateSequence == 1 {
+			_, err := c.Apply(ctx, msg("tn-a/o#2"))
+			assert.NoError(t, err)
+		}
+		_, err := w.pool.Exec(ctx, w.sql(insertEffect), e.EventID, key)
+		return err
+	})
+	w.apply(c, msg("tn-a/o#1"))
+	w.retryNow(c)
+	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
+	assert.Empty(t, w.open())
+}
+
+func TestAnExternalCallCountsThoughAnEarlierEventWasRepeatedMeanwhile(t *testing.T) {
+	w := newWorld(t)
+	c := w.bare(inbox.Config{})
+	var repeat sync.Once
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, key string, e orderEvent) error {
+		if e.AggregateSequence == 2 {
+			repeat.Do(func() { w.publish(inbox.NewDirect(c), msg("tn-a/o#1")) })
+		}
+		_, err := w.pool.Exec(ctx, w.sql(insertEffect), e.EventID, key)
+		return err
+	})
+	w.apply(c, msg("tn-a/o#1"), msg("tn-a/o#2"))
+	w.drain(c)
+	assert.Equal(t, []string{"tn-a/o#1", "tn-a/o#2"}, w.effects(""))
+}
+
+func TestAFailedExternalCallCostsNoTransactionPerEventBehindIt(t *testing.T) {
+	w := newWorld(t)
+	const backlog = 100
+	pool := pgtest.Pool(t)
+	c := w.bareOn(pool, inbox.Config{Retry: never})
+	inbox.HandleExternal(c, accepted, func(_ context.Context, _ string, e orderEvent) error {
+		if e.AggregateSequence == 2 {
+			return errBoom
+		}
+		return nil
+	})
+	messages := grid("tn-a", 1, backlog)
+	w.apply(c, messages[1:]...)
+	before := pool.Stat().AcquireCount()
+	w.apply(c, messages[0])
+	assert.Less(t, pool.Stat().AcquireCount()-before, int64(backlog/4))
+	assert.Equal(t, backlog-2, w.count(`$.parked WHERE cause = 'BEHIND'`))
+
+	w.waive("tn-a/o0#2")
+	w.drain(c)
+	assert.Equal(t, backlog, w.position("tn-a/o0"))
+}
+
+func TestErasureLetsAnExternalCallEndBeforeTheNextBegins(t *testing.T) {
+	w := newWorld(t)
+	other := w.bare(inbox.Config{})
+	inbox.HandleExternal(other, accepted, func(context.Context, string, orderEvent) error { return nil })
+	c := w.bare(inbox.Config{})
+	inbox.HandleExternal(c, accepted, func(_ context.Context, _ string, e orderEvent) error {
+		if e.AggregateSequence == 2 {
+			return nil
+		}
+		_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", DropUnapplied: true})
+		assert.NoError(t, err)
+		w.drain(other)
+		assert.Equal(t, []string{"waiting QUEUED"}, w.apply(other, msg("tn-a/o#2", appendedAt(time.Now().Add(time.Minute)))))
+		return nil
+	})
+	w.apply(c, msg("tn-a/o#1"))
+	w.retryNow(other)
+	assert.Equal(t, 2, w.position("tn-a/o"))
+}

@@ -1,0 +1,56 @@
+package run
+
+import (
+	"errors"
+
+	"github.com/parcelflow/waybill/inbox/internal/decide"
+	"github.com/parcelflow/waybill/inbox/internal/schedule"
+	"github.com/parcelflow/waybill/inbox/internal/work"
+)
+
+// call makes the outside call of a stream's first event. If it is not to be
+// made, the later events are recorded too, since the same probably goes for them.
+func (j *job) call(stream []*work.Event) {
+	e, later := stream[0], stream[1:]
+	if j.isStopped() {
+		return
+	}
+	var first answer
+	called := false
+	if !j.gated(stream[:1], func() {
+		j.take(e)
+		first = j.runner.recorder.record(j.ctx, stream[:1], e)[0]
+		if called = first.err == nil && first.step.Action == decide.StartCall; called {
+			j.handBackWaiting(later)
+			e.Run = &work.Run{Err: j.runner.callOutside(j.ctx, e)}
+		}
+	}) {
+		return
+	}
+	if !called {
+		j.answer(stream[:1], []answer{first})
+		if first.err == nil && first.step.HasOutcome() {
+			j.record(j.take(later...))
+		}
+		return
+	}
+
+	j.release()
+	if change := first.step.Change; change != nil {
+		row := change.Row
+		row.Revision++
+		row.Scheduled, e.Row = true, &row
+	}
+	switch err := e.Run.Err; {
+	case err == nil:
+	case j.ctx.Err() == nil:
+		j.noteFailure(e)
+	case errors.Is(err, errAbandoned):
+		// The call is still running, so its record must keep others off until it expires.
+		j.report(stream[:1], schedule.Report{Status: schedule.Broken, Err: j.ctx.Err()})
+		return
+	default:
+		e.Run.Err = work.Mark(err, work.Transient, 0) // a shutdown spends no attempt
+	}
+	j.record(stream[:1])
+}

@@ -1,0 +1,121 @@
+package run
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/parcelflow/waybill/inbox/internal/decide"
+	"github.com/parcelflow/waybill/inbox/internal/schedule"
+	"github.com/parcelflow/waybill/inbox/internal/work"
+	"github.com/parcelflow/waybill/internal/pg"
+	"github.com/parcelflow/waybill/internal/retry"
+)
+
+// applied follows the commits of the express route.
+func (j *job) applied(events []*work.Event) {
+	events = j.take(events...)
+	for _, e := range events {
+		if e.Outcome.Result = e.LikelyResult(); e.Outcome.Result == work.Applied {
+			j.runner.Rules.Outages.Succeeded(e)
+		}
+		j.runner.Observer.Settled(j.ctx, e)
+	}
+	j.report(events, schedule.Report{Status: schedule.Done, Succeeded: true})
+}
+
+func (j *job) recordLater(events []*work.Event) {
+	if len(events) > 0 {
+		j.recording.Go(func() { j.record(events) })
+	}
+}
+
+// record has taken events recorded, and reports them.
+func (j *job) record(events []*work.Event) {
+	if len(events) == 0 {
+		return
+	}
+	// A call that a shutdown has cut short must not look like a crash.
+	ctx, cancel := retry.WithGrace(j.ctx, time.Second)
+	defer cancel()
+	answers := j.runner.recorder.record(ctx, events, nil)
+	// An event that was handed back could be dropped, and its run forgotten.
+	for tries := 1; events[0].Run != nil && answers[0].err != nil && (isBusy(answers[0].err) || tries <= quickRetries); tries++ {
+		if !retry.Sleep(j.ctx, quickDelay(tries)) {
+			break
+		}
+		answers = j.runner.recorder.record(ctx, events, nil)
+	}
+	j.answer(events, answers)
+}
+
+func (j *job) answer(events []*work.Event, answers []answer) {
+	var steps []*decide.Step
+	for i, a := range answers {
+		if a.err == nil {
+			steps = append(steps, a.step)
+		} else {
+			j.stumble(events[i:i+1], a.err)
+		}
+	}
+	j.settle(steps)
+}
+
+// settle reports the taken events of steps that have committed.
+func (j *job) settle(steps []*decide.Step) {
+	reports := make([]Report, len(steps))
+	for i, step := range steps {
+		reports[i] = Report{j.tickets[step.Event].index, j.conclude(step)}
+	}
+	if j.runner.OnQuarantine == nil || !slices.ContainsFunc(steps, (*decide.Step).Quarantines) {
+		j.order.Report(reports)
+		return
+	}
+	// The hook holds neither a slot nor a connection.
+	go func() {
+		for _, step := range steps {
+			if step.Quarantines() {
+				j.callHook(step)
+			}
+		}
+		j.order.Report(reports)
+	}()
+}
+
+func (j *job) conclude(step *decide.Step) schedule.Report {
+	e, verdict := step.Event, step.Verdict
+	switch step.Action {
+	case decide.Postpone:
+		e.Alone, e.Deaths = true, max(e.Deaths, step.Facts.Deaths)
+		return again
+	case decide.Yield:
+		return schedule.Report{Status: schedule.Elsewhere}
+	}
+	e.Outcome = work.Outcome{Result: verdict.Result, DueIn: verdict.DueIn, Woke: step.Stream.Woke}
+	if verdict.Result.IsParked() {
+		e.Outcome.Cause = verdict.Cause
+	}
+	succeeded := verdict.Result == work.Applied || verdict.Result == work.Rejected
+	if succeeded {
+		j.runner.Rules.Outages.Succeeded(e)
+	}
+	j.runner.Observer.Recorded(j.ctx, step)
+	return schedule.Report{Status: schedule.Done, Succeeded: succeeded, Failed: !succeeded && e.Failure() != nil}
+}
+
+func (j *job) callHook(step *decide.Step) {
+	notice := step.Change.Row.Notice()
+	err := supervise(j.ctx, func(dog watchdog) error {
+		return dog.limit(j.ctx, pg.Timeout, func(ctx context.Context) error {
+			j.runner.OnQuarantine(ctx, notice)
+			return nil
+		})
+	})
+	if err != nil {
+		j.runner.Observer.HookFailed(j.ctx, notice, err)
+	}
+}
+
+// isBusy reports whether one of Waybill's own statements only has to wait its turn.
+func isBusy(err error) bool { return work.IsConflict(err) || errors.Is(err, errLeftOut) }

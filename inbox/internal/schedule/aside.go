@@ -1,0 +1,160 @@
+package schedule
+
+import (
+	"slices"
+	"time"
+)
+
+// A batch that keeps every slot busy is judged by its pace. Storing an event
+// takes some 50 µs, so it pays only when handling one takes much longer.
+const (
+	paceWindow = 5 * patience
+	// burstPace is too slow if one tenant has most of the batch, and slowPace is too slow in any case.
+	burstPace = 200 * time.Microsecond
+	slowPace  = time.Millisecond
+)
+
+// SetAside orders events to be stored in the backlog, all or none.
+type SetAside struct {
+	Events []*Event
+	// Lease has the streams that are running here meanwhile.
+	Lease []Key
+}
+
+// joinsBacklog reports whether an event that has just arrived should not wait in memory.
+func (s *Scheduler) joinsBacklog(e *Event) bool {
+	st := e.stream
+	if !e.batch.Impatient {
+		return st.running > 0 && st.calling
+	}
+	return s.stored.active && (st.followsBacklog || st.tenant.bursting)
+}
+
+// review sets aside what is left of a batch when waiting for it would leave
+// slots idle, or would keep other tenants' events with the broker for long.
+func (s *Scheduler) review(b *Batch) {
+	if !b.Impatient || !s.stored.active || b.open == 0 || b.withdrawn != nil {
+		return
+	}
+	isFull := func(l *lane) bool { return l.running >= l.Slots }
+	switch {
+	case b.queued > 0 && slices.ContainsFunc(s.lanes, isFull):
+		b.idleSince = time.Time{}
+	case b.idleSince.IsZero():
+		b.idleSince = s.now
+	}
+	if !b.idleSince.IsZero() && s.reached(b.idleSince.Add(patience)) {
+		s.setBatchAside(b)
+		b.idleSince = s.now
+		s.reached(s.now.Add(patience))
+	}
+	if s.reached(b.measuredAt.Add(paceWindow)) {
+		s.judgePace(b)
+		b.measuredAt, b.openThen = s.now, b.open
+		s.reached(s.now.Add(paceWindow))
+	}
+}
+
+func (s *Scheduler) judgePace(b *Batch) {
+	pace := s.now.Sub(b.measuredAt) / time.Duration(max(b.openThen-b.open, 1))
+	if pace < burstPace || time.Duration(b.open)*pace < patience {
+		return
+	}
+	waiting, largest := map[*tenant]int{}, 0
+	for _, e := range b.Events {
+		if e.batch == b {
+			waiting[e.stream.tenant]++
+			largest = max(largest, waiting[e.stream.tenant])
+		}
+	}
+	if pace < slowPace && largest <= b.open/2 {
+		return
+	}
+	for t, count := range waiting {
+		t.bursting = t.bursting || b.idleSince.IsZero() && count > b.open/4
+	}
+	s.setBatchAside(b)
+}
+
+func (s *Scheduler) setBatchAside(b *Batch) {
+	for _, e := range b.Events {
+		if e.batch == b {
+			s.setAside(e)
+			s.refile(e.stream)
+		}
+	}
+}
+
+// setAside sends an event to the backlog, and reports whether its tenant had
+// room there. A running event goes on running. The caller refiles the stream.
+func (s *Scheduler) setAside(e *Event) bool {
+	t := e.stream.tenant
+	if e.home == beingStored {
+		return true
+	}
+	if t.rows >= s.config.BacklogRows || t.bytes >= s.config.BacklogBytes {
+		return false
+	}
+	t.rows, t.bytes = t.rows+1, t.bytes+int64(e.Bytes)
+	e.home = beingStored
+	e.stream.storing++
+	s.toStore = append(s.toStore, e)
+	if e.phase == queued {
+		s.drop(e)
+	}
+	return true
+}
+
+func (s *Scheduler) orderSetAside() {
+	if s.storing || len(s.toStore) == 0 {
+		return
+	}
+	order := &SetAside{Events: s.toStore}
+	for _, e := range order.Events {
+		if e.phase == running && s.stored.active {
+			order.Lease = append(order.Lease, e.Stream)
+		}
+	}
+	s.toStore, s.storing, s.orders.SetAside = nil, true, order
+}
+
+// Stored answers a SetAside order. since is a time on the database's clock that
+// is not after any of the new rows'.
+func (s *Scheduler) Stored(now time.Time, order *SetAside, since time.Time, err error) {
+	s.now, s.storing = now, false
+	for _, e := range order.Events {
+		if e.stream.storing--; err == nil {
+			s.nowStored(e, since)
+		} else {
+			s.notStored(e, err)
+		}
+		s.refile(e.stream)
+	}
+	for _, key := range order.Lease {
+		s.releaseUnlessHeld(key)
+	}
+}
+
+func (s *Scheduler) nowStored(e *Event, since time.Time) {
+	e.home = inBacklog
+	e.leaveBatch()
+	switch e.phase {
+	case running:
+		s.countLoaded(e, 1)
+		e.stream.followsBacklog = true
+	case done:
+		s.stored.finished = append(s.stored.finished, e)
+	default:
+		s.search(e.stream.tenant, since)
+	}
+}
+
+func (s *Scheduler) notStored(e *Event, err error) {
+	t := e.stream.tenant
+	t.rows, t.bytes = t.rows-1, t.bytes-int64(e.Bytes)
+	e.home = withCaller
+	if e.phase == dropped {
+		s.fail(e.batch, err)
+		e.leaveBatch()
+	}
+}

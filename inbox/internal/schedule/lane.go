@@ -1,0 +1,122 @@
+package schedule
+
+import (
+	"container/list"
+	"time"
+)
+
+// retryTurn gives retries every fifth job when new events wait too.
+const retryTurn = 5
+
+// Lane is a number of slots. A job holds one while it runs.
+type Lane struct {
+	Slots int
+	// Spare slots are for a tenant that has nothing running, and only while
+	// all the others are stuck.
+	Spare int
+}
+
+type lane struct {
+	Lane
+	// fresh and retries hold the ready lists that have streams, in the order of their turns.
+	fresh, retries list.List
+	// ready counts the streams in those lists.
+	ready int
+	// running counts jobs. Of those, troubled counts retries and the jobs of troubled tenants.
+	running, troubled int
+	started           int
+	// startedAt is when a job last got a slot that was not a spare.
+	startedAt time.Time
+	// cost stands in for that of a tenant that has run nothing yet.
+	cost time.Duration
+}
+
+// readyList is one tenant's streams that could start in one lane, oldest first.
+type readyList struct {
+	lane    *lane
+	share   *share
+	retries bool
+	streams list.List
+	turn    *list.Element
+}
+
+func (s *Scheduler) readyListOf(t *tenant, first *Event) *readyList {
+	if first.Retry {
+		return &t.shares[first.Lane].retries
+	}
+	return &t.shares[first.Lane].fresh
+}
+
+func (r *readyList) turns() *list.List {
+	if r.retries {
+		return &r.lane.retries
+	}
+	return &r.lane.fresh
+}
+
+func (r *readyList) add(st *stream) {
+	if r.streams.Len() == 0 {
+		r.turn = r.turns().PushBack(r)
+	}
+	st.ready, st.place = r, r.streams.PushBack(st)
+	r.lane.ready++
+}
+
+func (r *readyList) remove(st *stream) {
+	r.streams.Remove(st.place)
+	st.ready, st.place = nil, nil
+	r.lane.ready--
+	if r.streams.Len() == 0 {
+		r.turns().Remove(r.turn)
+	}
+}
+
+func (r *readyList) first() *stream { return r.streams.Front().Value.(*stream) }
+
+func (r *readyList) isTroubled() bool { return r.retries || r.share.isTroubled() }
+
+func (s *Scheduler) startJobs(l *lane) {
+	for l.ready > 0 && s.hasSlot(l) {
+		first, second := &l.fresh, &l.retries
+		if l.started%retryTurn == retryTurn-1 {
+			first, second = second, first
+		}
+		r := s.nextInTurn(first)
+		if r == nil {
+			r = s.nextInTurn(second)
+		}
+		if r == nil {
+			return
+		}
+		s.start(r)
+	}
+}
+
+func (s *Scheduler) hasSlot(l *lane) bool {
+	return l.running < l.Slots || l.running < l.Slots+l.Spare && s.reached(l.startedAt.Add(patience))
+}
+
+func (s *Scheduler) nextInTurn(turns *list.List) *readyList {
+	for turn := turns.Front(); turn != nil; turn = turn.Next() {
+		if r := turn.Value.(*readyList); s.mayStart(r) {
+			return r
+		}
+	}
+	return nil
+}
+
+// mayStart keeps slots back from work that may hold them for long, since a
+// running handler cannot be stopped to make room.
+func (s *Scheduler) mayStart(r *readyList) bool {
+	l := r.lane
+	most := max(l.Slots-max(l.Slots/8, 1), 1)
+	switch {
+	case l.running >= l.Slots:
+		return r.share.running == 0 && !r.isTroubled()
+	case r.retries:
+		return l.troubled < max(l.Slots/2, 1) && r.share.running < most
+	case r.isTroubled():
+		return l.troubled < most && r.share.running < most
+	}
+	return r.share.running < most || !s.now.Before(s.sharedUntil) || r.share.isQuick(s.now)
+}

@@ -1,0 +1,166 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/parcelflow/waybill/inbox/internal/schedule"
+	"github.com/parcelflow/waybill/internal/pg"
+)
+
+// Fetched is what an exchange brought. The answer lacks the events.
+type Fetched struct {
+	schedule.Answer
+	Events []Loaded
+	// DueIn has, for the tenants that were asked about, the wait for their next retry.
+	DueIn map[string]time.Duration
+}
+
+// Exchange carries out the scheduler's order of that name. Loading has a
+// transaction of its own, so that other replicas do not wait for it to lease.
+func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []Place) (f Fetched) {
+	var first, second pgx.Batch
+	var due []pgtype.UUID
+	f.DueIn = map[string]time.Duration{}
+
+	changesLeases := len(x.Release)+len(x.Renew)+len(x.Search)+len(x.Due) > 0
+	if changesLeases || len(finished) > 0 {
+		first.Queue(`SELECT ` + hastily)
+	}
+	s.queueFinish(&first, finished)
+	if x.Count {
+		s.queueWakeUnstarted(&first)
+	}
+	if x.Survey {
+		s.queueFindHandled(&first, &second)
+		s.queueSurvey(&first, x.Count, &f.Tenants)
+	}
+	if changesLeases {
+		s.queueLeaseTurn(&first)
+	}
+	s.queueRelease(&first, uuids(x.Release))
+	s.queueLease(&first, uuids(x.Renew))
+	for _, want := range x.Search {
+		s.queueSearch(&first, want, &f.Found)
+	}
+	for _, want := range x.Due {
+		s.queueSearchDue(&first, want, &due, f.DueIn)
+	}
+	if first.Len() > 0 {
+		if f.Err = s.send(ctx, &first); f.Err != nil {
+			return f
+		}
+	}
+
+	if woke := second.Len() > 0; woke {
+		s.queueSurvey(&second, x.Count, &f.Tenants)
+	}
+	s.queueRefill(&second, x, &f)
+	s.queueLoadDue(&second, due, &f.Events)
+	if second.Len() > 0 {
+		f.Err = s.send(ctx, &second)
+	}
+	return f
+}
+
+// tenantsOf is a recursive query's body that hops through an index from tenant to tenant.
+func tenantsOf(name, rows, at string) string {
+	return `
+		(SELECT tenant_id, ` + at + ` AS at FROM ` + rows + ` ORDER BY 1, 2 LIMIT 1)
+		UNION ALL
+		SELECT next.* FROM ` + name + ` t CROSS JOIN LATERAL (
+			SELECT tenant_id, ` + at + ` FROM ` + rows + ` AND tenant_id > t.tenant_id ORDER BY 1, 2 LIMIT 1) next`
+}
+
+var surveySQL = `
+	WITH RECURSIVE stored AS (` + tenantsOf("stored", `waybill.backlog WHERE consumer = $1::text`, "stored_at") + `
+	), scheduled AS (` + tenantsOf("scheduled", `waybill.parked WHERE owner = $1::text AND due_at > '-infinity'`, "due_at") + `
+	)
+	SELECT tenant_id, at, rows, coalesce(bytes, 0), false FROM stored CROSS JOIN LATERAL (
+		SELECT count(*) AS rows, sum(size) AS bytes FROM waybill.backlog
+		WHERE $2::bool AND consumer = $1::text AND tenant_id = stored.tenant_id) AS counted
+	UNION ALL
+	SELECT tenant_id, NULL, 0, 0, true FROM scheduled
+	WHERE at <= now() AND (SELECT true FROM waybill.parked WHERE owner = $1::text AND due_at <= now() ORDER BY due_at LIMIT 1)`
+
+// queueSurvey gives a tenant one entry for its backlog, and one for its due rows.
+func (s *Store) queueSurvey(batch *pgx.Batch, count bool, into *[]schedule.StoredTenant) {
+	batch.Queue(s.sql(surveySQL), s.config.Consumer, count).Query(pg.Into(into, func(row pgx.CollectableRow) (t schedule.StoredTenant, err error) {
+		err = row.Scan(&t.Name, pg.UTC(&t.Oldest), &t.Rows, &t.Bytes, &t.HasDue)
+		return t, err
+	}))
+}
+
+var searchSQL = `
+	WITH found AS MATERIALIZED (
+		SELECT stream, stored_at FROM waybill.backlog b
+		WHERE consumer = $1::text AND tenant_id = $4::text AND stored_at >= $7::timestamptz
+			AND CASE WHEN stream NOT IN (SELECT unnest($5::uuid[])) THEN ` + isFree("b.stream") + ` END
+		ORDER BY stored_at LIMIT $6::int8
+	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `)
+	SELECT stream, stored_at FROM found`
+
+func (s *Store) queueSearch(batch *pgx.Batch, want schedule.Want, into *[]schedule.Found) {
+	batch.Queue(s.sql(searchSQL), s.config.Consumer, s.holder, leaseTime, want.Tenant, uuids(want.Skip), want.Limit, want.From).
+		Query(func(rows pgx.Rows) error {
+			found := schedule.Found{Tenant: want.Tenant}
+			_, err := pgx.ForEachRow(rows, []any{(*[16]byte)(&found.Stream), &found.StoredAt}, func() error {
+				*into = append(*into, found)
+				return nil
+			})
+			return err
+		})
+}
+
+var searchDueSQL = `
+	WITH found AS MATERIALIZED (
+		SELECT id, coalesce(line, id) AS stream FROM waybill.parked d
+		WHERE tenant_id = $4::text AND due_at > '-infinity' AND ` + isDue + `
+			AND coalesce(line, id) NOT IN (SELECT unnest($5::uuid[])) AND ` + isFree("coalesce(d.line, d.id)") + `
+		ORDER BY due_at LIMIT $6::int8
+	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `)
+	SELECT ARRAY(SELECT id FROM found), (
+		SELECT due_at - now() FROM waybill.parked
+		WHERE owner = $1::text AND tenant_id = $4::text AND due_at > '-infinity' AND due_at > now() ORDER BY due_at LIMIT 1)`
+
+func (s *Store) queueSearchDue(batch *pgx.Batch, want schedule.Want, into *[]pgtype.UUID, dueIn map[string]time.Duration) {
+	batch.Queue(s.sql(searchDueSQL), s.config.Consumer, s.holder, leaseTime, want.Tenant, uuids(want.Skip), want.Limit).
+		QueryRow(func(row pgx.Row) error {
+			var ids []pgtype.UUID
+			var next *time.Duration
+			err := row.Scan(&ids, &next)
+			if *into = append(*into, ids...); next != nil {
+				dueIn[want.Tenant] = *next
+			}
+			return err
+		})
+}
+
+var refillSQL = backlogFront(`
+	SELECT stream FROM unnest($1::uuid[]) AS asked(stream)
+	WHERE ` + notHeld("leases", "asked.stream", "$4::uuid") + ` AND ` + notHeld("runs", "asked.stream", "$4::uuid"))
+
+func (s *Store) queueRefill(batch *pgx.Batch, x *schedule.Exchange, f *Fetched) {
+	if len(x.Refill) == 0 {
+		return
+	}
+	batch.Queue(s.sql(refillSQL), uuids(x.Refill), x.RefillRows, loadBytes, s.holder).Query(func(rows pgx.Rows) error {
+		front, err := pgx.CollectRows(rows, s.scanBacklog)
+		hasRows := map[uuid.UUID]bool{}
+		for _, row := range front {
+			if hasRows[row.Place.Stream] = true; row.Event != nil {
+				f.Events = append(f.Events, row)
+			}
+		}
+		for _, stream := range x.Refill {
+			if !hasRows[uuid.UUID(stream)] {
+				f.Empty = append(f.Empty, stream)
+			}
+		}
+		return err
+	})
+}

@@ -114,7 +114,9 @@ func TestRunner(t *testing.T) {
 	t.Run("each side of the consume cases does all its work", func(t *testing.T) {
 		once := runner{lab: l, rounds: 1, progress: io.Discard}
 		for _, c := range consumeCases(sizing{scale: 0.01}) {
-			results, err := once.run(t.Context(), c)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute) // a run alone waits far longer for lost work
+			results, err := once.run(ctx, c)
+			cancel()
 			require.NoError(t, err)
 			require.Len(t, results, len(c.matches))
 			for _, res := range results {

@@ -182,14 +182,13 @@ func TestWorksInEveryQueryModeAndOutputStyle(t *testing.T) {
 	for _, mode := range pgtest.QueryModes(t) {
 		t.Run(mode.String(), func(t *testing.T) {
 			t.Parallel()
-			plain := newDatabase(t)
-			s := withOutbox(plain.through(func(c *pgxpool.Config) {
+			s := withOutbox(newDatabase(t).through(func(c *pgxpool.Config) {
 				c.ConnConfig.DefaultQueryExecMode = mode
 				c.ConnConfig.RuntimeParams["DateStyle"], c.ConnConfig.RuntimeParams["bytea_output"] = "German", "escape"
 			}))
 			s.append(orders, 30)
 			s.drain(s.consumer("retired", orders))
-			s.start(plain.consumer("ledger", orders))
+			s.start(s.consumer("ledger", orders))
 			s.awaitEffects("ledger", 30)
 			s.republish()
 			s.await(1, `$.republishes WHERE finished_at IS NOT NULL`)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/url"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -14,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -377,4 +379,18 @@ func TestHowTheDatabaseSpellsBytesAndTimesChangesNoOutput(t *testing.T) {
 	for _, line := range []string{"dl list --json", "dl show --json " + id, "audit --json", "prune --older-than 1d --dry-run --json"} {
 		assert.Equal(t, with("", 0, line), with(styles, 0, line), line)
 	}
+}
+
+func TestAQueryModeInTheConnectionStringIsKept(t *testing.T) {
+	t.Parallel()
+	dsn := pgtest.Database(t)
+	with := dsn + " default_query_exec_mode=simple_protocol"
+	if u, err := url.Parse(dsn); err == nil && u.Scheme != "" {
+		u.RawQuery += "&default_query_exec_mode=simple_protocol"
+		with = u.String()
+	}
+	db, err := open(t.Context(), with, "")
+	require.NoError(t, err)
+	defer db.pool.Close()
+	assert.Equal(t, pgx.QueryExecModeSimpleProtocol, db.pool.Config().ConnConfig.DefaultQueryExecMode)
 }

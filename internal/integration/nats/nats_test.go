@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	natsgo "github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -305,4 +306,23 @@ func TestMaxBatchBoundsWhatASubscriberHolds(t *testing.T) {
 	c.await(200)
 	stop()
 	assert.LessOrEqual(t, c.biggestBatch, 5)
+}
+
+func TestPublishWaitsPastItsDefaultWhenTheCallerAllowsIt(t *testing.T) {
+	t.Parallel()
+	url := servers.NATS(t)
+	createStream(t, url, jetstream.StreamConfig{})
+	broker, js := connect(t, url), wiring.JetStream(t, url)
+	publish(t, broker, 0, 1)
+
+	// A subscriber stands in for a stream that takes 6 s to answer.
+	require.NoError(t, js.DeleteStream(t.Context(), "SHOP"))
+	_, err := js.Conn().Subscribe("shop.orders", func(m *natsgo.Msg) {
+		time.AfterFunc(6*time.Second, func() { _ = m.Respond([]byte(`{"stream":"SHOP","seq":2}`)) })
+	})
+	require.NoError(t, errors.Join(err, js.Conn().Flush()))
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	assert.Equal(t, []bus.Result{{BrokerMessageID: "SHOP/2"}}, broker.Publish(ctx, []bus.Message{{ID: "1", Topic: "shop.orders"}}))
 }

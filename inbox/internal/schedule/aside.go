@@ -12,6 +12,8 @@ const (
 	// burstPace is too slow if one tenant has most of the batch, and slowPace is too slow in any case.
 	burstPace = 200 * time.Microsecond
 	slowPace  = time.Millisecond
+	// Less work than longBatch is no sign that more waits with the broker.
+	longBatch = patience / 2
 )
 
 // SetAside orders events to be stored in the backlog, all or none.
@@ -39,7 +41,7 @@ func (s *Scheduler) review(b *Batch) {
 	isFull := func(l *lane) bool { return l.running >= l.Slots }
 	switch {
 	case b.queued > 0 && slices.ContainsFunc(s.lanes, isFull):
-		b.idleSince = time.Time{}
+		b.idleSince, b.crowded = time.Time{}, true
 	case b.idleSince.IsZero():
 		b.idleSince = s.now
 	}
@@ -48,17 +50,20 @@ func (s *Scheduler) review(b *Batch) {
 		b.idleSince = s.now
 		s.reached(s.now.Add(patience))
 	}
-	if s.reached(b.measuredAt.Add(paceWindow)) {
-		s.judgePace(b)
+	if s.reached(b.measuredAt.Add(paceWindow)) && s.judgePace(b) {
 		b.measuredAt, b.openThen = s.now, b.open
 		s.reached(s.now.Add(paceWindow))
 	}
 }
 
-func (s *Scheduler) judgePace(b *Batch) {
+// judgePace reports false if the batch is nearly over, which leaves that to the next.
+func (s *Scheduler) judgePace(b *Batch) (judged bool) {
 	pace := s.now.Sub(b.measuredAt) / time.Duration(max(b.openThen-b.open, 1))
-	if pace < burstPace || time.Duration(b.open)*pace < patience {
-		return
+	if pace < burstPace {
+		return true
+	}
+	if time.Duration(b.open)*pace < longBatch {
+		return false
 	}
 	waiting, largest := map[*tenant]int{}, 0
 	for _, e := range b.Events {
@@ -68,12 +73,34 @@ func (s *Scheduler) judgePace(b *Batch) {
 		}
 	}
 	if pace < slowPace && largest <= b.open/2 {
-		return
+		return true
 	}
 	for t, count := range waiting {
 		t.bursting = t.bursting || b.idleSince.IsZero() && count > b.open/4
 	}
 	s.setBatchAside(b)
+	return true
+}
+
+// measurement is what a batch had seen of its pace when it ended. The next batch
+// goes on from there, since a burst may come in batches shorter than paceWindow.
+type measurement struct {
+	took    time.Duration
+	events  int
+	endedAt time.Time
+}
+
+func (s *Scheduler) startMeasuring(b *Batch) {
+	b.arrivedAt, b.measuredAt, b.openThen = s.now, s.now, b.open
+	if last := s.measured; b.Impatient && s.now.Sub(last.endedAt) < patience {
+		b.measuredAt, b.openThen, s.measured = s.now.Add(-last.took), b.open+last.events, measurement{}
+	}
+}
+
+func (s *Scheduler) stopMeasuring(b *Batch) {
+	if b.crowded && s.now.Sub(b.arrivedAt) >= longBatch {
+		s.measured = measurement{took: s.now.Sub(b.measuredAt), events: b.openThen, endedAt: s.now}
+	}
 }
 
 func (s *Scheduler) setBatchAside(b *Batch) {

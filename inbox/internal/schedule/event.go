@@ -71,6 +71,9 @@ type Batch struct {
 	open, queued int
 	// idleSince is when waiting for the batch began to leave slots free.
 	idleSince time.Time
+	// crowded is set once its events have waited for a slot.
+	crowded   bool
+	arrivedAt time.Time
 	// The batch's pace is measured from measuredAt, when openThen events were open.
 	measuredAt time.Time
 	openThen   int
@@ -79,7 +82,8 @@ type Batch struct {
 // Arrive adds a batch.
 func (s *Scheduler) Arrive(now time.Time, b *Batch) {
 	s.now = now
-	b.open, b.openThen, b.measuredAt = len(b.Events), len(b.Events), now
+	b.open = len(b.Events)
+	s.startMeasuring(b)
 	s.batches = append(s.batches, b)
 	for _, e := range b.Events {
 		e.batch = b

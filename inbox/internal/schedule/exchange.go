@@ -260,8 +260,10 @@ func (s *Scheduler) takeSurvey(stored []StoredTenant, counted bool) {
 	}
 	for _, t := range s.tenants {
 		if !hasBacklog[t] {
-			t.rows, t.bytes, t.bursting = 0, 0, false
+			t.rows, t.bytes = 0, 0
 		}
+		// Under steady traffic, a backlog that takes every arrival is never quite empty.
+		t.bursting = t.bursting && t.rows > int64(s.streamsAhead(t))
 	}
 }
 

@@ -15,6 +15,7 @@ type Job struct {
 
 	lane      *lane
 	troubled  bool
+	slow      bool
 	startedAt time.Time
 	parts     []*part
 	// finished counts the events that were reported done.
@@ -41,7 +42,7 @@ func (p *part) uncount() {
 // start makes a job that begins with r's first stream.
 func (s *Scheduler) start(r *readyList) {
 	l, first := r.lane, r.first().queue[0]
-	job := &Job{Batch: first.batch, lane: l, troubled: r.isTroubled(), startedAt: s.now}
+	job := &Job{Batch: first.batch, lane: l, troubled: r.isTroubled(), slow: !r.share.isQuick(s.now), startedAt: s.now}
 	free := max(l.Slots-l.running, 1)
 	room := room{events: s.config.JobSize, time: s.config.JobTime, streams: (l.ready + free - 1) / free}
 	if first.Call {
@@ -60,6 +61,9 @@ func (s *Scheduler) start(r *readyList) {
 	l.started++
 	if job.troubled {
 		l.troubled++
+	}
+	if job.slow {
+		l.slow++
 	}
 	s.orders.Jobs = append(s.orders.Jobs, job)
 }
@@ -119,6 +123,9 @@ func (s *Scheduler) Release(job *Job) {
 	job.lane.running--
 	if job.troubled {
 		job.lane.troubled--
+	}
+	if job.slow {
+		job.lane.slow--
 	}
 	for _, p := range job.parts {
 		p.uncount()

@@ -22,9 +22,10 @@ type lane struct {
 	fresh, retries list.List
 	// ready counts the streams in those lists.
 	ready int
-	// running counts jobs. Of those, troubled counts retries and the jobs of troubled tenants.
-	running, troubled int
-	started           int
+	// running counts jobs. Of those, troubled counts retries and the jobs of troubled
+	// tenants, and slow counts the jobs of tenants that were not known to be quick.
+	running, troubled, slow int
+	started                 int
 	// startedAt is when a job last got a slot that was not a spare.
 	startedAt time.Time
 	// cost stands in for that of a tenant that has run nothing yet.
@@ -113,10 +114,13 @@ func (s *Scheduler) mayStart(r *readyList) bool {
 	switch {
 	case l.running >= l.Slots:
 		return r.share.running == 0 && !r.isTroubled()
-	case r.retries:
-		return l.troubled < max(l.Slots/2, 1) && r.share.running < most
-	case r.isTroubled():
+	case r.retries && l.troubled >= max(l.Slots/2, 1):
+		return false
+	case r.share.isTroubled():
 		return l.troubled < most && r.share.running < most
+	case !s.now.Before(s.sharedUntil) || r.share.isQuick(s.now):
+		return true
 	}
-	return r.share.running < most || !s.now.Before(s.sharedUntil) || r.share.isQuick(s.now)
+	// Several slow tenants together leave the last slots to one that has few.
+	return r.share.running < most && (l.slow < most || r.share.running < l.Slots-most)
 }

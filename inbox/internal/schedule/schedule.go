@@ -50,7 +50,8 @@ type Scheduler struct {
 	// sleeping has the streams that wait for their wakeAt.
 	sleeping []*stream
 	// batches have events with neither an outcome nor a stored copy.
-	batches []*Batch
+	batches  []*Batch
+	measured measurement
 
 	// toStore waits for the next SetAside order. Only one is out at a time.
 	toStore []*Event
@@ -91,6 +92,7 @@ func (s *Scheduler) Next(now time.Time) Orders {
 	s.orderExchange()
 	s.batches = slices.DeleteFunc(s.batches, func(b *Batch) bool {
 		if b.open == 0 {
+			s.stopMeasuring(b)
 			b.Events = nil // a job that outlives the batch must not keep all of it in memory
 			s.orders.Ended = append(s.orders.Ended, b)
 		}

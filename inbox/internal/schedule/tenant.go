@@ -18,7 +18,7 @@ type tenant struct {
 
 	// rows and bytes estimate its backlog.
 	rows, bytes int64
-	// bursting sends its arrivals straight to the backlog, until that is empty.
+	// bursting sends its arrivals straight to the backlog, until that is nearly empty.
 	bursting bool
 	// searchFrom is set while backlog rows stored since then may belong to streams that are not in memory.
 	searchFrom time.Time

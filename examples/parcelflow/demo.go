@@ -24,6 +24,7 @@ func demo(ctx context.Context, s *script) {
 	s.loseAnEvent(ctx)
 	s.sendUnknownVersion(ctx)
 	s.replay(ctx)
+	s.hangAProvider(ctx)
 	s.showEvidence(ctx, first)
 	s.reconcile(ctx)
 }
@@ -116,4 +117,28 @@ func (s *script) replay(ctx context.Context) {
 	}
 	s.say("     %-16s %s, for the same event %s", "replay ID", ticket.ReplayID, letter.EventID)
 	s.expectOrder(ctx, o, app.Fulfilled)
+}
+
+func (s *script) hangAProvider(ctx context.Context) {
+	const orders = 5 // more than Notification has workers
+	s.say("\n6. One tenant's provider hangs, and the other tenant goes on")
+	s.say("   The e-mail provider of tn-a stops answering. Alice places %d orders.", orders)
+	answer := s.provider.Hang("tn-a")
+	defer answer()
+	var held []order.Order
+	for range orders {
+		held = append(held, s.place(ctx, "alice", parcel("NL")))
+	}
+	expect(ctx, s, "calls hanging", orders, s.provider.Hanging)
+	s.say("   Bob of tn-b places an order, and gets his e-mail while those calls still hang.")
+	s.expectOrder(ctx, s.place(ctx, "bob", parcel("DE")), app.Fulfilled)
+	unsent := app.Fulfilled
+	unsent.Sent = 0
+	s.expectOrder(ctx, held[0], unsent)
+	confirm(s, "calls hanging", orders, s.provider.Hanging())
+	s.say("   The provider answers again.")
+	answer()
+	for _, o := range held {
+		s.expectOrder(ctx, o, app.Fulfilled)
+	}
 }

@@ -15,7 +15,7 @@ import (
 const timeLayout = "2006-01-02 15:04:05.000 MST"
 
 func (s *script) showEvidence(ctx context.Context, o order.Order) {
-	s.say("\n6. The evidence for %s", o.ID)
+	s.say("\n7. The evidence for %s", o.ID)
 	var actor, state, requestTrace, jobID, jobTrace, notificationID, mailID, notificationTrace string
 	db := s.app.DB
 	check(db.Order.QueryRow(ctx, `SELECT actor, state, trace_id FROM orders WHERE tenant = $1 AND id = $2`,
@@ -50,7 +50,7 @@ func (s *script) showEvidence(ctx context.Context, o order.Order) {
 
 // reconcile compares whole databases, which also finds what no step was looking for.
 func (s *script) reconcile(ctx context.Context) {
-	s.say("\n7. Nothing lost, nothing twice")
+	s.say("\n8. Nothing lost, nothing twice")
 	list := func(pool *pgxpool.Pool, sql string) []string {
 		return must(pgx.CollectRows(must(pool.Query(ctx, sql+" ORDER BY 1")), pgx.RowTo[string]))
 	}

@@ -67,7 +67,8 @@ func TestDemoPassesAndDropsItsDatabases(t *testing.T) {
 	t.Parallel()
 	output, code := program(t, nil, "", nil, "-postgres", pgtest.DSN())
 	require.Zero(t, code, output)
-	assert.Contains(t, output, "Each of the 5 orders started one fulfillment and sent one confirmation.")
+	assert.Regexp(t, `(?s)calls hanging +5\n.*tn-b/ord-\d+ [^\n]* sent 1\n[^\n]*tn-a/ord-\d+ [^\n]* sent 0\n[^\n]*calls hanging +5\n`, output)
+	assert.Contains(t, output, "Each of the 11 orders started one fulfillment and sent one confirmation.")
 	assertDatabasesDropped(t, output)
 }
 

@@ -29,9 +29,10 @@ type sendRequestedV1 struct {
 	To             string `json:"to"`
 }
 
-// Provider sends e-mail. Called again with the same key, it sends nothing and returns the first message's ID.
+// Provider sends e-mail from a tenant's own account. Called again with the same key, it sends nothing and returns the
+// first message's ID.
 type Provider interface {
-	Send(ctx context.Context, idempotencyKey, to, text string) (messageID string, err error)
+	Send(ctx context.Context, tenant, idempotencyKey, to, text string) (messageID string, err error)
 }
 
 //go:embed schema.sql
@@ -105,7 +106,7 @@ func (s *Service) record(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[
 
 // send may run again after a crash or a failure. Its key is made from the event's ID, and so stays the same.
 func (s *Service) send(ctx context.Context, key string, e envelope.DomainEvent[sendRequestedV1]) error {
-	messageID, err := s.provider.Send(ctx, key, e.Data.To, "We have your order "+e.AggregateID+".")
+	messageID, err := s.provider.Send(ctx, e.TenantID, key, e.Data.To, "We have your order "+e.AggregateID+".")
 	if err != nil {
 		return err
 	}

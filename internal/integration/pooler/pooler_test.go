@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -54,8 +55,10 @@ func TestF29_MigratorsFinishWhenOneIsCutOff(t *testing.T) {
 	pgtest.Exec(t, obstacle, `CREATE SCHEMA waybill`)
 	var migrators errgroup.Group
 	var failures atomic.Int32
-	for range 8 {
+	pools := make([]*pgxpool.Pool, 8)
+	for i := range pools {
 		pool := pgtest.Connect(t, bouncer.DSN())
+		pools[i] = pool
 		migrators.Go(func() error {
 			if migrate(t.Context(), pool) != nil {
 				failures.Add(1)
@@ -64,12 +67,25 @@ func TestF29_MigratorsFinishWhenOneIsCutOff(t *testing.T) {
 		})
 	}
 	const locks = ` FROM pg_locks WHERE locktype = 'advisory' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`
-	pgtest.Eventually(t, func() bool { return pgtest.Value[int](t, direct, `SELECT count(*)`+locks) == 8 })
-	pgtest.Exec(t, direct, `SELECT pg_terminate_backend(pid, 30000)`+locks+` AND granted`)
+	pgtest.Eventually(t, func() bool {
+		return !slices.ContainsFunc(pools, func(p *pgxpool.Pool) bool { return p.Stat().AcquireCount() == 0 })
+	})
+	// The holder gives up its lock now and then, so a cut can come too late.
+	cuts := 0
+	pgtest.Eventually(t, func() bool {
+		if failures.Load() > 0 {
+			return true
+		}
+		cuts += len(pgtest.Column[bool](t, direct, `SELECT pg_terminate_backend(pid, 30000)`+locks+` AND pg_blocking_pids(pid) <> '{}'`))
+		return false
+	})
 	require.NoError(t, obstacle.Rollback(t.Context()))
 	require.NoError(t, migrators.Wait())
-	assert.EqualValues(t, 1, failures.Load())
-	assert.Equal(t, 3, pgtest.Value[int](t, direct, `SELECT count(*) FROM waybill.migrations`))
+	assert.LessOrEqual(t, int(failures.Load()), cuts, "only a migrator that is cut off fails")
+	undisturbed := pgtest.Connect(t, pgtest.Database(t))
+	require.NoError(t, migrate(t.Context(), undisturbed))
+	const steps = `SELECT component || ' ' || version FROM waybill.migrations ORDER BY 1`
+	assert.Equal(t, pgtest.Column[string](t, undisturbed, steps), pgtest.Column[string](t, direct, steps))
 	assert.Zero(t, pgtest.Value[int](t, direct, `SELECT count(*)`+locks))
 }
 

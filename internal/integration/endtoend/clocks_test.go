@@ -36,7 +36,7 @@ func TestF58_ConsumerKeepsTimeWithADatabaseAtUTCPlus14(t *testing.T) {
 	s.Publish(broker)
 
 	var failed atomic.Bool
-	consumer := s.NewConsumer(inbox.Config{Retention: briefRetention, MaxBatch: 1})
+	consumer := s.NewConsumer(inbox.Config{Retention: briefRetention})
 	inbox.Handle(consumer, rig.Noted, func(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[string]) error {
 		switch {
 		case e.EventID == "b1" && !failed.Swap(true):
@@ -88,7 +88,9 @@ func TestF60_ReplicaWhoseClockIsAheadDoesNothingEarly(t *testing.T) {
 		return err
 	})
 	defer close(release)
-	s.AwaitLetters("b1 HANDLER_FAILED", "c1 RUNNING")
+	const running = `SELECT (holder, expires_at)::text FROM waybill.runs`
+	pgtest.Eventually(t, func() bool { return len(pgtest.Column[string](t, s.Pool, running)) == 1 })
+	lease := pgtest.Column[string](t, s.Pool, running)
 
 	// In a bubble, time.Now is the bubble's own, and the database's is not.
 	ahead := time.Now().Add(10 * time.Minute)
@@ -103,6 +105,7 @@ func TestF60_ReplicaWhoseClockIsAheadDoesNothingEarly(t *testing.T) {
 		require.NoError(t, err)
 	})
 	s.AwaitEffects("d1")
-	s.AwaitLetters("b1 HANDLER_FAILED", "c1 RUNNING")
+	s.AwaitLetters("b1 HANDLER_FAILED")
+	assert.Equal(t, lease, pgtest.Column[string](t, s.Pool, running))
 	assert.Equal(t, []string{"a1", "d1"}, pgtest.Column[string](t, s.Pool, `SELECT event_id FROM waybill.receipts ORDER BY 1`))
 }

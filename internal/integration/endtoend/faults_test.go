@@ -128,7 +128,7 @@ func TestF35_LateCopiesFromAFrozenBrokerCauseNoSecondEffect(t *testing.T) {
 	for _, request := range stuck.requests[10:] {
 		broker.Publish(t.Context(), request)
 	}
-	pgtest.Eventually(t, func() bool { return broker.Lag(rig.Consumer, rig.Topic) == 0 })
+	consumer.AwaitOutcomes(broker)
 	consumer.AwaitEffects(producer.Events()...)
 	consumer.AwaitLetters()
 }

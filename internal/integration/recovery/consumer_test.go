@@ -17,10 +17,6 @@ import (
 	"github.com/parcelflow/waybill/internal/pgtest"
 )
 
-func awaitAcknowledged(t *testing.T, broker *membus.Bus) {
-	pgtest.Eventually(t, func() bool { return broker.Lag(rig.Consumer, rig.Topic) == 0 })
-}
-
 func TestF50_RestoredConsumerShowsGapsUntilARepublish(t *testing.T) {
 	t.Parallel()
 	cluster, broker := servers.NewCluster(t, nil), membus.New()
@@ -35,7 +31,7 @@ func TestF50_RestoredConsumerShowsGapsUntilARepublish(t *testing.T) {
 	unsequenced.Unsequenced = true
 	require.NoError(t, producer.Store(unsequenced))
 	old.AwaitEffects(producer.Events()...)
-	awaitAcknowledged(t, broker)
+	old.AwaitOutcomes(broker)
 	stop()
 
 	restored.RunConsumer(broker, inbox.Config{})
@@ -91,7 +87,7 @@ func TestConsumerFailsOverToAStandbyThatLacksCommits(t *testing.T) {
 	consumer.fallBehind()
 	producer.Append("a2", "b2")
 	consumer.AwaitEffects("a1", "a2", "b1", "b2")
-	awaitAcknowledged(t, broker)
+	consumer.AwaitOutcomes(broker)
 
 	consumer.failOver()
 	producer.Append("a3")

@@ -54,7 +54,7 @@ func TestF49_RestoredProducerForksUntilAMoveOrAWaive(t *testing.T) {
 	}
 
 	broker.Rewind(rig.Consumer) // both histories come again
-	pgtest.Eventually(t, func() bool { return broker.Lag(rig.Consumer, rig.Topic) == 0 })
+	consumer.AwaitOutcomes(broker)
 	consumer.AwaitEffects(want...)
 	consumer.AwaitLetters()
 }
@@ -101,7 +101,7 @@ func TestF49_ReusedNumberIsAForkEvenWithoutAReceipt(t *testing.T) {
 			}
 
 			broker.Publish(t.Context(), messages)
-			pgtest.Eventually(t, func() bool { return broker.Lag(rig.Consumer, rig.Topic) == 0 })
+			consumer.AwaitOutcomes(broker)
 			consumer.AwaitLetters() // late copies of the old history are no forks
 
 			restored := restore(t, backup, pgtest.Database(t))

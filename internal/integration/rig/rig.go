@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/parcelflow/waybill/bus"
+	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/inbox"
@@ -181,6 +182,13 @@ func (s *Service) AwaitEffects(ids ...string) {
 func (s *Service) AwaitLetters(letters ...string) {
 	s.t.Helper()
 	s.await(letters, `SELECT event_id || ' ' || cause FROM waybill.parked WHERE closed_at IS NULL ORDER BY aggregate_id, sequence`)
+}
+
+// AwaitOutcomes waits until each of the broker's messages has an outcome. One that is acknowledged may only be set aside.
+func (s *Service) AwaitOutcomes(broker *membus.Bus) {
+	s.t.Helper()
+	pgtest.Eventually(s.t, func() bool { return broker.Lag(Consumer, Topic) == 0 }, "messages are not acknowledged")
+	s.await(nil, `SELECT event_id FROM waybill.backlog`)
 }
 
 func (s *Service) await(want []string, sql string) {

@@ -24,11 +24,19 @@ func TestAnOldSnapshotDoesNotMakeALiveEventCostly(t *testing.T) {
 
 	// pass runs a replica for some batches, and returns how many blocks it touched for each scan of a table.
 	// Polling repeats the same scans, so unlike the total this does not depend on how long the test takes.
+	// The tables of work that is set aside are counted apart: a live event should not read them at all.
 	total := 0
-	pass := func(batches, size int) float64 {
-		const blocks = `SELECT sum(heap_blks_hit + heap_blks_read + coalesce(idx_blks_hit + idx_blks_read, 0))::float8 FROM pg_statio_user_tables`
-		const scans = `SELECT sum(seq_scan + coalesce(idx_scan, 0))::float8 FROM pg_stat_user_tables`
-		blocksBefore, scansBefore := pgtest.Value[float64](t, s.pool, blocks), pgtest.Value[float64](t, s.pool, scans)
+	pass := func(batches, size int) (blocksPerScan, asideScans float64) {
+		counts := func() (blocks, scans, aside float64) {
+			require.NoError(t, s.pool.QueryRow(t.Context(), `
+				SELECT sum(heap_blks_hit + heap_blks_read + coalesce(idx_blks_hit + idx_blks_read, 0)) FILTER (WHERE NOT aside)::float8,
+					sum(scans) FILTER (WHERE NOT aside)::float8, max(scans) FILTER (WHERE aside)::float8
+				FROM pg_statio_user_tables JOIN pg_stat_user_tables USING (relid, relname),
+					LATERAL (SELECT relname IN ('backlog', 'leases') AS aside, seq_scan + coalesce(idx_scan, 0) AS scans) AS t`,
+			).Scan(&blocks, &scans, &aside))
+			return blocks, scans, aside
+		}
+		blocksBefore, scansBefore, asideBefore := counts()
 		own := *s
 		own.database = s.through(func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["application_name"] = "replica" })
 		r := own.start(own.consumer("ledger", orders))
@@ -43,15 +51,18 @@ func TestAnOldSnapshotDoesNotMakeALiveEventCostly(t *testing.T) {
 		pgtest.Eventually(t, func() bool {
 			return s.count(`pg_stat_activity WHERE application_name = 'replica' AND datname = current_database()`) == 0
 		})
-		return (pgtest.Value[float64](t, s.pool, blocks) - blocksBefore) / (pgtest.Value[float64](t, s.pool, scans) - scansBefore)
+		blocks, scans, aside := counts()
+		return (blocks - blocksBefore) / (scans - scansBefore), aside - asideBefore
 	}
-	before := pass(20, 1)
+	const live = 100
+	before, _ := pass(live, 1)
 	pass(5, 3000)
 	// An hour's worth of the bookmark's saves.
 	s.exec(`SELECT waybill.move_bookmark(id, '{[1,)}', NULL, false, '0') FROM waybill.subscriptions, generate_series(1, 3600)`)
 	s.pool.Reset()
 	pass(1, 1)
-	after := pass(20, 1)
-	t.Logf("blocks for a scan: %.1f before, %.1f after", before, after)
+	after, asideScans := pass(live, 1)
+	t.Logf("blocks for a scan: %.1f before, %.1f after; %.0f scans of what is set aside", before, after, asideScans)
 	assert.Less(t, after, 3*before)
+	assert.Less(t, asideScans, float64(live))
 }

@@ -21,6 +21,9 @@ import (
 // liveWithin is how recent a heartbeat must be for status to count its replica.
 const liveWithin = 10 * time.Second
 
+// statusRows is how many rows of a consumer's backlog a status counts.
+const statusRows = 100_000
+
 // Status is one consumer's state. Its parked events are in [deadletter.Registry.Summary].
 type Status struct {
 	Consumer string   `json:"consumer"`
@@ -30,6 +33,17 @@ type Status struct {
 	// Paused is about the whole consumer.
 	Paused        bool     `json:"paused"`
 	PausedTenants []string `json:"pausedTenants"`
+
+	// Backlog counts the events that were acknowledged and set aside, and are
+	// waiting or running. They have not failed, and have no letters.
+	Backlog int64 `json:"backlog"`
+	// Approximate is set if there are more than the 100,000 that Backlog counts.
+	Approximate bool `json:"approximate,omitzero"`
+	// BacklogAge is how long ago the oldest of all was set aside.
+	BacklogAge time.Duration `json:"backlogAgeNanoseconds"`
+	// Calls counts the outside calls that are running. One whose replica has
+	// died counts until its timeout has passed.
+	Calls int `json:"calls"`
 
 	// The rest is over all tenants, so it is zero when one tenant is asked for.
 
@@ -53,7 +67,9 @@ func (a *Admin) Status(ctx context.Context, actor, tenant string) ([]Status, err
 func readStatus(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, tenant string) ([]Status, error) {
 	return pg.Collect(ctx, pool, func(row pgx.CollectableRow) (Status, error) {
 		var s Status
-		err := row.Scan(&s.Consumer, &s.Topics, &s.Replicas, &s.Paused, &s.PausedTenants, &s.Duplicates, pg.UTC(&s.LastAppliedAt), &s.Lag)
+		err := row.Scan(&s.Consumer, &s.Topics, &s.Replicas, &s.Paused, &s.PausedTenants,
+			&s.Backlog, &s.BacklogAge, &s.Calls, &s.Duplicates, pg.UTC(&s.LastAppliedAt), &s.Lag)
+		s.Backlog, s.Approximate = min(s.Backlog, statusRows), s.Backlog > statusRows
 		if tenant != deadletter.AllTenants {
 			s.Duplicates, s.LastAppliedAt, s.Lag = 0, time.Time{}, 0
 		}
@@ -63,8 +79,51 @@ func readStatus(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, tenan
 			(SELECT count(*) FROM waybill.replicas WHERE consumer = name AND seen_at > now() - $2::interval),
 			EXISTS (SELECT FROM waybill.pauses WHERE consumer = name AND tenant_id = '*'),
 			ARRAY(SELECT tenant_id FROM waybill.pauses WHERE consumer = name AND tenant_id <> '*' AND $1::text IN ('*', tenant_id) ORDER BY 1),
+			backlog.size, greatest(now() - backlog.oldest, '0'),
+			(SELECT count(*) FROM waybill.runs WHERE consumer = name AND $1::text IN ('*', tenant_id) AND expires_at > now()),
 			duplicates, last_applied_at, coalesce(lag, '0')
-		FROM waybill.consumers ORDER BY name`), tenant, liveWithin)
+		FROM waybill.consumers CROSS JOIN LATERAL (`+backlogSQL+`) AS backlog ORDER BY name`), tenant, liveWithin, statusRows+1)
+}
+
+// backlogSQL counts up to $3 rows of tenant $1 for the consumer called name. It
+// finds the oldest by hopping through the index from tenant to tenant.
+const backlogSQL = `
+	WITH RECURSIVE hops AS (
+		(SELECT tenant_id, stored_at FROM waybill.backlog
+		WHERE consumer = name AND tenant_id >= CASE $1::text WHEN '*' THEN '' ELSE $1::text END ORDER BY 1, 2 LIMIT 1)
+		UNION ALL
+		SELECT next.* FROM hops CROSS JOIN LATERAL (
+			SELECT tenant_id, stored_at FROM waybill.backlog WHERE consumer = name AND tenant_id > hops.tenant_id ORDER BY 1, 2 LIMIT 1) AS next
+		WHERE $1::text = '*'
+	), tenants AS (SELECT * FROM hops WHERE $1::text IN ('*', tenant_id))
+	SELECT (SELECT min(stored_at) FROM tenants) AS oldest, count(*) AS size FROM (
+		SELECT FROM tenants CROSS JOIN LATERAL (
+			SELECT FROM waybill.backlog WHERE consumer = name AND tenant_id = tenants.tenant_id ORDER BY stored_at LIMIT $3::int8) AS own
+		LIMIT $3::int8) AS counted`
+
+// BacklogEntry is an event that a consumer has set aside.
+type BacklogEntry struct {
+	Consumer string          `json:"consumer"`
+	Stream   envelope.Stream `json:"stream"`
+	StoredAt time.Time       `json:"storedAt"`
+}
+
+// InBacklog returns an entry for each consumer that has an event in its
+// backlog. An entry outlasts the event's receipt or letter by a moment, so look
+// here first. It reads the whole backlog.
+func (a *Admin) InBacklog(ctx context.Context, actor, tenant, eventID string) ([]BacklogEntry, error) {
+	tenant, err := a.gate.MayRead(ctx, actor, tenant)
+	if err := cmp.Or(err, audit.CheckIdentifier("eventId", eventID)); err != nil {
+		return nil, err
+	}
+	entries, err := pg.Collect(ctx, a.gate.Pool, func(row pgx.CollectableRow) (e BacklogEntry, err error) {
+		s := &e.Stream
+		err = row.Scan(&e.Consumer, &s.Source, &s.Topic, &s.Tenant, &s.Aggregate, pg.UTC(&e.StoredAt))
+		return e, err
+	}, a.sql(`
+		SELECT consumer, source, topic, tenant_id, aggregate_id, stored_at FROM waybill.backlog
+		WHERE event_id = $1::text AND $2::text IN ('*', tenant_id) ORDER BY consumer, tenant_id, source`), eventID, tenant)
+	return entries, a.gate.Explain(ctx, err)
 }
 
 // Receipt is the proof that a consumer dealt with an event.

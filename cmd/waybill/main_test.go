@@ -159,6 +159,23 @@ func TestTraceDoesNotMixEventsThatShareAnID(t *testing.T) {
 	assert.Contains(t, waybill(3, "trace same -t tn-b --source depot"), "ord-3")
 }
 
+func TestASlowEventShowsAsBacklogAndNotAsAFailure(t *testing.T) {
+	s := lettertest.New(t)
+	waybill := shell(t, s.Schema)
+	s.RunRelay()
+	s.AwaitCount(1, "lease WHERE expires_at > now()")
+	s.HoldCall(s.Event("tn-a", "ord-1", 1, lettertest.Order{}))
+	assert.Regexp(t, `(?s)all is well \(0 dead letters, 0 retrying, 0 waiting\).*1 in the backlog, oldest .*1 call running`, waybill(0, "status"))
+	assert.NotRegexp(t, `backlog|call`, waybill(0, "status -t tn-b"))
+	trace := waybill(3, "trace ord-1.1")
+	assert.Contains(t, trace, "set aside")
+	assert.NotContains(t, trace, "no record")
+	waybill(1, "trace ord-1.1 -t tn-b")
+
+	pgtest.Exec(t, s.Pool, `UPDATE `+s.Schema+`.backlog SET stored_at = now() - interval '1 hour'`)
+	assert.Contains(t, waybill(3, "status"), "has had events in its backlog for 1h")
+}
+
 func TestMigrateAndDoctor(t *testing.T) {
 	schema, pool := pgtest.Schema(t), pgtest.Pool(t)
 	waybill := shell(t, schema)

@@ -129,8 +129,9 @@ func stamp(at time.Time) string {
 	return at.UTC().Format(time.RFC3339)
 }
 
-func age(now, since time.Time) string {
-	d := max(now.Sub(since), 0)
+func age(now, since time.Time) string { return spell(max(now.Sub(since), 0)) }
+
+func spell(d time.Duration) string {
 	switch {
 	case d >= 2*day:
 		return fmt.Sprintf("%dd", d/day)

@@ -313,7 +313,7 @@ func (r *reconciler) print() {
 	r.out.line("%d level, %d behind, %d ahead, %d in flight, %d closed and pruned, %d with no consumer.",
 		r.Level, r.Behind, r.Ahead, r.InFlight, r.Pruned, r.NoConsumer)
 	if r.Behind > 0 {
-		r.out.line("Behind: see waybill status. If nothing is parked or pending, the broker lost events: use waybill republish.")
+		r.out.line("Behind: see waybill status. If nothing is parked, pending or in a backlog, the broker lost events: use waybill republish.")
 	}
 	if r.Ahead > 0 {
 		r.out.line("Ahead: the producer was restored to an earlier point, or one of its shards was not given. See waybill move --help.")

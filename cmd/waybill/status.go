@@ -122,6 +122,11 @@ func consumerProblems(consumers []inbox.Status) (problems []problem) {
 		if c.Replicas == 0 {
 			problems = append(problems, problem{"Consumer " + c.Consumer + " is not running.", "Start it. If it is retired: waybill drop " + name})
 		}
+		if c.Replicas > 0 && !c.Paused && c.BacklogAge > tooLong {
+			problems = append(problems, problem{
+				fmt.Sprintf("Consumer %s has had events in its backlog for %s.", c.Consumer, spell(c.BacklogAge)),
+				"They have not failed. If the backlog does not shrink, look for a slow handler, or add workers or replicas."})
+		}
 		if c.Paused {
 			problems = append(problems, problem{"Consumer " + c.Consumer + " is paused.", "See why with waybill audit. Then: waybill resume " + name})
 		}
@@ -235,11 +240,24 @@ func (s status) owners() (rows table) {
 		rows.add("  inbox", "no consumer has run yet")
 	}
 	for _, c := range s.Consumers {
-		text := count(c.Replicas, "replica")
+		text := count(c.Replicas, "replica") + workInHand(c)
 		if !c.LastAppliedAt.IsZero() {
 			text += fmt.Sprintf(", last applied %s ago, lag %s, %s", age(s.Letters.At, c.LastAppliedAt), c.Lag.Round(time.Millisecond), count(c.Duplicates, "duplicate"))
 		}
 		rows.add("  "+c.Consumer, text)
 	}
 	return rows
+}
+
+func workInHand(c inbox.Status) (text string) {
+	if c.Backlog > 0 {
+		if text = ", "; c.Approximate {
+			text += "over "
+		}
+		text += fmt.Sprintf("%d in the backlog, oldest %s", c.Backlog, spell(c.BacklogAge))
+	}
+	if c.Calls > 0 {
+		text += ", " + count(c.Calls, "call") + " running"
+	}
+	return text
 }

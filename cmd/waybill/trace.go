@@ -21,6 +21,8 @@ type sighting struct {
 	Publication *outbox.Publication `json:"publication,omitzero"`
 	Receipts    []inbox.Receipt     `json:"receipts,omitempty"`
 	Letters     []deadletter.Letter `json:"letters,omitempty"`
+	// Backlog has the consumers that have set the event aside, and have no other record of it.
+	Backlog []inbox.BacklogEntry `json:"backlog,omitempty"`
 	// Unseen is the consumers of the event's topic that have no record of it.
 	Unseen []string `json:"unseen,omitempty"`
 
@@ -81,6 +83,13 @@ func (a *app) sight(ctx context.Context, db *database, only owner, eventID strin
 			s.Publication, s.owners = &p, append(s.owners, owner{p.Event.TenantID, p.Event.Source})
 		}
 	}
+	// The backlog is read first, so that an event that leaves it meanwhile is still seen.
+	var backlog []inbox.BacklogEntry
+	if db.has(partInbox) {
+		if backlog, err = db.inbox.InBacklog(ctx, a.actor, only.tenant, eventID); err != nil {
+			return s, err
+		}
+	}
 	filter := deadletter.Filter{Tenant: only.tenant, Source: only.source, EventID: eventID}
 	listing, err := db.registry.List(ctx, a.actor, filter, deadletter.Page{Limit: 1000})
 	for _, l := range listing.Letters {
@@ -96,6 +105,13 @@ func (a *app) sight(ctx context.Context, db *database, only owner, eventID strin
 	for _, r := range receipts {
 		if only.source == "" || only.source == r.Source {
 			s.Receipts, s.owners = append(s.Receipts, r), append(s.owners, owner{r.TenantID, r.Source})
+		}
+	}
+	for _, e := range backlog {
+		if only.source == "" || only.source == e.Stream.Source {
+			if s.owners = append(s.owners, owner{e.Stream.Tenant, e.Stream.Source}); !s.hasRecordAt(e.Consumer) {
+				s.Backlog = append(s.Backlog, e)
+			}
 		}
 	}
 	s.consumers, err = db.inbox.Status(ctx, a.actor, only.tenant)
@@ -137,6 +153,8 @@ func originOf(path []sighting) (description, topic string) {
 		}
 		if len(s.Letters) > 0 {
 			topic = s.Letters[0].Stream.Topic
+		} else if len(s.Backlog) > 0 {
+			topic = s.Backlog[0].Stream.Topic
 		}
 	}
 	return description, topic
@@ -144,12 +162,16 @@ func originOf(path []sighting) (description, topic string) {
 
 func (s *sighting) findUnseen(topic string) {
 	for _, c := range s.consumers {
-		if slices.Contains(c.Topics, topic) &&
-			!slices.ContainsFunc(s.Receipts, func(r inbox.Receipt) bool { return r.Consumer == c.Consumer }) &&
-			!slices.ContainsFunc(s.Letters, func(l deadletter.Letter) bool { return l.Owner == c.Consumer }) {
+		if slices.Contains(c.Topics, topic) && !s.hasRecordAt(c.Consumer) {
 			s.Unseen = append(s.Unseen, c.Consumer)
 		}
 	}
+}
+
+func (s *sighting) hasRecordAt(consumer string) bool {
+	return slices.ContainsFunc(s.Receipts, func(r inbox.Receipt) bool { return r.Consumer == consumer }) ||
+		slices.ContainsFunc(s.Letters, func(l deadletter.Letter) bool { return l.Owner == consumer }) ||
+		slices.ContainsFunc(s.Backlog, func(e inbox.BacklogEntry) bool { return e.Consumer == consumer })
 }
 
 // stepsOf puts the path in the order of time, with what has not happened last.
@@ -168,6 +190,10 @@ func stepsOf(path []sighting) (steps table, complete bool) {
 			} else if !p.PublishedAt.IsZero() {
 				done = append(done, step{p.PublishedAt, s.Database, deadletter.RelayOwner, string(p.State), "broker message " + p.BrokerMessageID})
 			}
+		}
+		for _, e := range s.Backlog {
+			done = append(done, step{e.StoredAt, s.Database, e.Consumer, "set aside", "it is in the backlog, waiting or running"})
+			complete = false
 		}
 		for _, l := range s.Letters {
 			done = append(done, step{l.ParkedAt, s.Database, l.Owner, "parked", fmt.Sprintf("%s, now %s: letter %s", l.Cause, stateOf(l), l.ID)})

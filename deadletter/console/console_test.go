@@ -383,3 +383,13 @@ func TestStreamPicture(t *testing.T) {
 	deliver(7, "")
 	assert.Equal(t, []string{"1–3 applied", "4 quarantined", "5–6 missing", "7 waiting"}, picture("ord-701.7"))
 }
+
+func TestAnEventInTheBacklogIsShownThereAndNotAsMissing(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.Deliver(s.Event("tn-a", "ord-701", 3, lettertest.Order{}))
+	s.HoldCall(s.Event("tn-a", "ord-701", 1, lettertest.Order{}))
+	assert.Regexp(t, `(?s)<b>1</b> backlog.*<b>2</b> missing.*<b>3</b> quarantined`, s.ok(s.get(alice, "letter?id="+s.LetterID("ord-701.3"))))
+	assert.Regexp(t, `(?s)1 event in the backlog.*1 outside call running`, s.ok(s.get(alice, "")))
+	assert.NotContains(t, s.ok(s.get(bob, "")), "in the backlog")
+}

@@ -8,9 +8,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/audit"
+	"github.com/parcelflow/waybill/internal/parked"
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
 	"github.com/parcelflow/waybill/outbox"
 )
@@ -73,6 +77,17 @@ func (db *database) passed(ctx context.Context, actor string, e deadletter.Evide
 		return 0, err
 	}
 	return positions[0].LastSequence, nil
+}
+
+// backlog returns the numbers of a letter's stream that its owner has set aside.
+func (db *database) backlog(ctx context.Context, e deadletter.Evidence) ([]span, error) {
+	if e.Owner == deadletter.RelayOwner {
+		return nil, nil
+	}
+	return pg.Collect(ctx, db.Pool, pgx.RowToStructByPos[span], db.schema.SQL(`
+		SELECT min(turn), max(turn) FROM (
+			SELECT turn, turn - dense_rank() OVER (ORDER BY turn) AS run FROM waybill.backlog WHERE stream = $1::uuid) AS numbered
+		GROUP BY run ORDER BY 1`), parked.UUID(parked.Line(e.Owner, e.Stream)))
 }
 
 func (db *database) decide(ctx context.Context, decision deadletter.Decision, action deadletter.Action, id string, repair deadletter.Repair) (deadletter.Ticket, error) {

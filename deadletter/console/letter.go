@@ -39,13 +39,18 @@ func letterPage(w http.ResponseWriter, r *request) error {
 	if err != nil {
 		return err
 	}
+	// The backlog is read first, so that an event that leaves it meanwhile counts as passed.
+	backlog, err := db.backlog(r.Context(), e)
+	if err != nil {
+		return err
+	}
 	passed, err := db.passed(r.Context(), r.user.Actor, e)
 	if err != nil {
 		return err
 	}
 	return render(w, http.StatusOK, "letter.html", letterView{
 		frame: r.frame(cmp.Or(e.EventType, "Unreadable message"), "letters"), Evidence: e, Database: db.Name,
-		Picture: picture(e, passed),
+		Picture: picture(e, passed, backlog),
 	})
 }
 

@@ -9,7 +9,7 @@ import (
 
 // cell is one event in the picture of a stream, or a run of them.
 type cell struct {
-	// Kind is applied, published, missing, more, or a letter's state.
+	// Kind is applied, published, backlog, missing, more, or a letter's state.
 	Kind     string
 	Numbers  string
 	LetterID string
@@ -23,8 +23,12 @@ func run(kind string, from, to int64) cell {
 	return cell{Kind: kind, Numbers: count(from) + "–" + count(to)}
 }
 
-// picture draws a letter's stream, of which the events up to done have passed.
-func picture(e deadletter.Evidence, done int64) []cell {
+// span is the numbers From to To, both included.
+type span struct{ From, To int64 }
+
+// picture draws a letter's stream, of which the events up to done have
+// passed, and those in backlog are set aside.
+func picture(e deadletter.Evidence, done int64, backlog []span) []cell {
 	if e.Sequence == 0 {
 		return nil
 	}
@@ -38,6 +42,14 @@ func picture(e deadletter.Evidence, done int64) []cell {
 	fill := func(end int64, others string) {
 		if last := min(done, end-1); next <= last {
 			cells, next = append(cells, run(passed, next, last)), last+1
+		}
+		for _, s := range backlog {
+			if from, to := max(s.From, next), min(s.To, end-1); from <= to {
+				if next < from {
+					cells = append(cells, run(others, next, from-1))
+				}
+				cells, next = append(cells, run("backlog", from, to)), to+1
+			}
 		}
 		if next < end {
 			cells, next = append(cells, run(others, next, end-1)), end

@@ -56,6 +56,12 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Events are applied over a minute after they were appended.
+      - alert: WaybillConsumerBacklogOld
+        expr: max by (job, waybill_schema, messaging_consumer_group_name) (waybill_inbox_backlog_age_seconds) > 900
+        for: 2m
+        labels: {severity: ticket}
+        annotations:
+          summary: An event has been in a consumer's backlog for fifteen minutes.
       - alert: WaybillMetricsMissing
         expr: max by (job, waybill_schema) (max_over_time(waybill_deadletter_quarantined[1d])) unless max by (job, waybill_schema) (waybill_deadletter_quarantined)
         for: 5m

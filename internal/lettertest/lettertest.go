@@ -166,6 +166,21 @@ func (s *Service) Quarantine(tenant, aggregate string) (letterID string) {
 	return s.LetterID(event.EventID)
 }
 
+// HoldCall runs the consumer with an outside call that does not return until
+// the test ends, and waits until the event is in the backlog.
+func (s *Service) HoldCall(event envelope.Event) {
+	s.t.Helper()
+	consumer, err := inbox.NewConsumer(s.Pool, inbox.Config{Name: Consumer, Schema: s.Schema, ShutdownTimeout: time.Millisecond, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(s.t, err)
+	inbox.HandleExternal(consumer, Accepted, func(ctx context.Context, _ string, _ envelope.DomainEvent[Order]) error {
+		<-ctx.Done()
+		return ctx.Err()
+	}, inbox.WithTimeout(time.Hour))
+	pgtest.Go(s.t, func(ctx context.Context) error { return consumer.Run(ctx, nil) })
+	require.NoError(s.t, consumer.Deliver(s.t.Context(), []bus.Message{s.Message(event)}))
+	s.AwaitCount(1, "runs")
+}
+
 // LetterID waits until an event is parked, and returns its letter's ID.
 func (s *Service) LetterID(eventID string) string {
 	s.t.Helper()

@@ -73,15 +73,15 @@ const (
 	Behind Cause = letter.Behind
 	// Paused waits for its consumer or tenant to be resumed.
 	Paused Cause = letter.Paused
-	// Queued was handed to a busy consumer without a broker, and is next.
+	// Queued is stored at a busy consumer, and has not been tried yet.
 	Queued Cause = letter.Queued
-	// Running is being handled now, or was when its process died.
+	// Running is a letter whose outside call is being made, or was when its process died.
 	Running Cause = letter.Running
 	// HandlerFailed is an event whose handler failed, with attempts left.
 	HandlerFailed Cause = letter.HandlerFailed
 	// TransientFailure keeps meeting errors that spend no attempt.
 	TransientFailure Cause = letter.TransientFailure
-	// Outage is held back because nearly all events like it are failing.
+	// Outage failed while nearly all events like it did, and spent no attempt.
 	Outage Cause = letter.Outage
 	// PublishFailed is an event whose topic is missing or unavailable.
 	PublishFailed Cause = letter.PublishFailed

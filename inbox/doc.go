@@ -12,9 +12,13 @@
 // # What is guaranteed
 //
 // A handler's writes, the event's receipt and its stream's position commit
-// together, and only then is the message acknowledged. So a repeat is a
-// duplicate, and an event that comes early waits for its turn. One that cannot
-// be applied is parked in the same database, and holds up only its own stream.
+// together. So a repeat is a duplicate, and an event that comes early waits for
+// its turn. One that cannot be applied is parked in the same database, and
+// holds up only its own stream.
+//
+// A message is acknowledged only once its outcome has committed, or it is stored
+// in the consumer's backlog. That is where a slow stream's events and a
+// tenant's burst go, so that they keep no others waiting.
 //
 // [Config.Name] is the consumer's identity. Under a new name it has no
 // receipts, and applies again all that the broker still has.
@@ -22,10 +26,10 @@
 // # Handlers
 //
 // [Handle] gives a handler a pgx transaction, [HandleSQL] one of database/sql,
-// and [HandleQueued] a batch, which is the fastest. Events share transactions,
-// and one failure undoes them all, so a handler may run more than once though
-// it commits once. A call to the outside belongs in [HandleExternal], which
-// gives an idempotency key and no transaction.
+// and [HandleQueued] a batch, which is the fastest. Each event has its own
+// transaction, unless [Config.MaxBatch] says otherwise. A handler may run more
+// than once, though it commits once. So a call to the outside belongs in
+// [HandleExternal], which gives an idempotency key and no transaction.
 //
 // [Upcast] lets one version's handler take another, and [Ignore] names the
 // types to drop. Any other event is quarantined until a replica that knows it
@@ -54,8 +58,8 @@
 //
 // # Operating
 //
-// [Admin] shows consumers, receipts and positions, pauses a consumer or a
-// tenant, and moves a position. [Observe] exports replicas and pauses as gauges.
+// [Admin] shows consumers, backlogs, receipts and positions, pauses a consumer
+// or a tenant, and moves a position. [Observe] exports their state as gauges.
 // [Consumer.Ready] and [Consumer.Healthy] are for probes. A consumer also
 // records the counter waybill.inbox.events and the histogram waybill.inbox.lag.
 //

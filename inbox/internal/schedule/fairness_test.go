@@ -105,6 +105,16 @@ func TestAHealthyEventFollowsItsTenantsFailuresAtOnce(t *testing.T) {
 	})
 }
 
+func TestRetriesThatHangLeaveSlotsToTheirTenantsNewEvents(t *testing.T) {
+	p := onDefaults(t)
+	failing := p.sendMany("a", 100, 100, handler{takes: ms, failures: always})
+	p.run(500 * ms)
+	for _, m := range failing {
+		m.takes = time.Minute
+	}
+	p.wantUnder("wait", p.trickle("a", quick, 10*second), 300*ms)
+}
+
 func TestOthersKeepUpBesideAFloodOfRetries(t *testing.T) {
 	p := onDefaults(t)
 	for range 3000 {

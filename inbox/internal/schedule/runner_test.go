@@ -85,9 +85,7 @@ func (r *runner) judge(e *Event, m *message) (report Report, runs bool) {
 	l := m.line
 	switch {
 	case r.fails():
-		return Report{Status: Broken, Err: errFault}, false
-	case r.fails():
-		return Report{Status: Again, Wait: r.upTo(200 * ms)}, false
+		return oneOf(r.world, Report{Status: Broken, Err: errFault}, Report{Status: Again, Wait: r.upTo(200 * ms)}), false
 	case m.isApplied(), m.isParked && e.home != inParked:
 		// It is a duplicate.
 	case r.now.Before(l.elsewhereUntil):

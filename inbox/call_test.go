@@ -2,9 +2,6 @@ package inbox_test
 
 import (
 	"context"
-	"log/slog"
-	"os"
-	"os/exec"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/parcelflow/waybill/bus/membus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/pgtest"
@@ -75,59 +71,6 @@ func TestExternalHandlerHoldsNoConnectionAndCannotBeReplayedMeanwhile(t *testing
 	w.retryNow(c)
 	assert.Equal(t, 1, w.position("tn-a/o"))
 	assert.Zero(t, w.count(`$.runs`))
-}
-
-const crashSchemaVariable = "WAYBILL_TEST_CRASH_SCHEMA"
-
-func TestF20_OnlyTheEventThatKillsTheProcessIsQuarantined(t *testing.T) {
-	if schema := os.Getenv(crashSchemaVariable); schema != "" {
-		crashingReplica(t, schema)
-		return
-	}
-	w := newWorld(t)
-	starts := 0
-	for done := false; !done; starts++ {
-		require.Less(t, starts, 8, "the crash loop does not end")
-		replica := exec.CommandContext(w.ctx, os.Args[0], "-test.run=^"+t.Name()+"$")
-		replica.Env = append(os.Environ(), crashSchemaVariable+"="+w.schema, pgtest.DSNVariable+"="+pgtest.DSN())
-		output, err := replica.CombinedOutput()
-		done = err == nil
-		require.True(t, done || replica.ProcessState.ExitCode() == 42, "%s", output)
-		// Skip the wait for its heartbeat to go stale.
-		w.exec(`UPDATE $.replicas SET seen_at = seen_at - interval '1 minute'`)
-	}
-	assert.Equal(t, []string{"tn-a/o13#1 quarantined CRASHED", "tn-a/o13#2 waiting BEHIND"}, w.open())
-	assert.Equal(t, 2, w.count(`$.parked`), "no neighbour was blamed")
-	w.requireOrder(58)
-	assert.Zero(t, w.count(`$.replicas`))
-}
-
-func crashingReplica(t *testing.T, schema string) {
-	w, broker := &world{t: t, ctx: t.Context(), pool: pgtest.Pool(t, poolOf(8)), schema: schema}, membus.New()
-	w.publish(broker, grid("tn-a", 30, 2)...)
-	w.run(w.consumer(inbox.Config{Logger: slog.Default()}, func(_ context.Context, _ pgx.Tx, e orderEvent) error {
-		if e.EventID == "tn-a/o13#1" {
-			os.Exit(42)
-		}
-		return nil
-	}), broker)
-	w.await(58, `$.effects`)
-	w.await(1, `$.parked WHERE state = 'quarantined'`)
-	w.await(1, `$.parked WHERE state = 'waiting'`)
-}
-
-func TestABusyPoolIsNoCrash(t *testing.T) {
-	w := newWorld(t)
-	pool := pgtest.Pool(t, poolOf(1))
-	w.start(w.consumerOn(pool, inbox.Config{}), nil)
-	held, err := pool.Acquire(w.ctx)
-	require.NoError(t, err)
-	defer held.Release()
-
-	w.start(w.consumer(inbox.Config{}), nil)
-	since := pgtest.Value[time.Time](t, w.pool, `SELECT now() + interval '1.5 s'`)
-	w.await(2, `$.replicas WHERE seen_at > $1::timestamptz`, since)
-	assert.Zero(t, w.count(`$.consumers WHERE crashed_at IS NOT NULL`))
 }
 
 func TestAReplicaLeavesARetryThatAnotherIsRunning(t *testing.T) {

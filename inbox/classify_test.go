@@ -251,3 +251,20 @@ func TestShuffledAndDoubledDeliveriesApplyInOrder(t *testing.T) {
 	w.requireOrder(600)
 	w.await(0, `$.parked WHERE closed_at IS NULL`)
 }
+
+func TestSettingStartAtFirstSeenReleasesTheStreamsThatWait(t *testing.T) {
+	for _, how := range []string{"Run", "Drain"} {
+		t.Run(how, func(t *testing.T) {
+			w := newWorld(t)
+			w.apply(w.consumer(inbox.Config{}), msg("tn-a/late#7"), msg("tn-a/late#8"), msg("tn-a/begun#1"), msg("tn-a/begun#3"))
+			if c := w.consumer(inbox.Config{StartAtFirstSeen: true}); how == "Run" {
+				w.run(c, nil)
+			} else {
+				w.drain(c)
+			}
+			w.await(3, `$.effects`)
+			assert.Equal(t, []string{"tn-a/late#7", "tn-a/late#8"}, w.effects("tn-a/late"))
+			assert.Equal(t, []string{"tn-a/begun#3 quarantined SEQUENCE_GAP"}, w.open())
+		})
+	}
+}

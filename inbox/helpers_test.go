@@ -284,10 +284,17 @@ func asMarker(e *envelope.Event)              { *e = e.Marker() }
 
 // grid returns streams × length events of one tenant, the first of each stream first.
 func grid(tenant string, streams, length int) (messages []bus.Message) {
-	for sequence := 1; sequence <= length; sequence++ {
-		for stream := range streams {
-			messages = append(messages, msg(fmt.Sprintf("%s/o%d#%d", tenant, stream, sequence)))
-		}
+	for _, name := range eventNames(tenant, streams, length) {
+		messages = append(messages, msg(name))
 	}
 	return messages
+}
+
+func eventNames(tenant string, streams, length int) (names []string) {
+	for sequence := 1; sequence <= length; sequence++ {
+		for stream := range streams {
+			names = append(names, fmt.Sprintf("%s/o%d#%d", tenant, stream, sequence))
+		}
+	}
+	return names
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/inbox"
@@ -159,4 +160,45 @@ func TestErasureTellsTimelessRedeliveriesFromLaterEvents(t *testing.T) {
 		w.apply(c, applied, parked, msg("tn-a/new#0", timeless), msg("tn-a/new#1", timeless)))
 	assert.ElementsMatch(t, []string{"tn-a/applied#0", "tn-a/new#0", "tn-a/new#1"}, w.effects(""))
 	assert.Zero(t, w.count(`$.parked WHERE body IS NOT NULL`))
+}
+
+func TestATopicThatIsAddedLaterHasNoExpiredHistory(t *testing.T) {
+	w := newWorld(t)
+	old := appendedAt(time.Now().Add(-45 * 24 * time.Hour))
+	invoice := func(name string) bus.Message {
+		return msg(name, old, withID("invoice "+name), func(e *envelope.Event) { e.Topic = "invoices" })
+	}
+	deploy := func() *inbox.Consumer {
+		c := w.consumer(inbox.Config{})
+		inbox.Handle(c, envelope.Define[order]("invoices", "OrderAccepted", 1), w.write)
+		return c
+	}
+	w.expect(w.consumer(inbox.Config{}), msg("tn-a/o#1", appendedAt(time.Now().Add(-41*24*time.Hour))), "applied")
+	require.EqualValues(t, 1, w.prune().Receipts)
+
+	assert.Equal(t, []string{"applied", "applied", "quarantined EXPIRED"},
+		w.apply(deploy(), invoice("tn-a/i#1"), invoice("tn-a/j#0"), msg("tn-a/p#0", old)))
+
+	// Once its own receipts can have been pruned, a rollback and a new deploy do not make it new again.
+	w.exec(`UPDATE $.consumers SET topics_added = topics_added || jsonb_build_object('invoices', now() - interval '31 days')`)
+	w.drain(w.consumer(inbox.Config{}))
+	w.expect(deploy(), invoice("tn-a/k#0"), "quarantined EXPIRED")
+}
+
+func TestAnEventThatIsErasedInTheBacklogStillTakesItsTurn(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumer(inbox.Config{})
+	direct := inbox.NewDirect(c)
+	w.publish(direct, msg("tn-a/o#1"), msg("tn-a/o#3"))
+	_, err := w.registry.Erase(w.ctx, operator, deadletter.Erasure{Tenant: "tn-a", Aggregate: "o", DropUnapplied: true})
+	require.NoError(t, err)
+	w.publish(direct, msg("tn-a/o#4"), msg("tn-a/o#5", appendedAt(time.Now().Add(time.Minute))))
+	assert.Equal(t, []string{"tn-a/o#5"}, w.texts(`SELECT event_id FROM $.backlog WHERE message IS NOT NULL OR body IS NOT NULL`))
+
+	w.drain(c)
+	w.apply(c, msg("tn-a/o#2"))
+	w.drain(c)
+	assert.Equal(t, []string{"tn-a/o#5"}, w.effects(""))
+	assert.Empty(t, w.open())
+	assert.Zero(t, w.count(`$.backlog`))
 }

@@ -362,3 +362,22 @@ func TestDirectIsolatesConsumersAndReportsAnOutage(t *testing.T) {
 	assert.ErrorIs(t, direct.Publish(w.ctx, grid("tn-b", 1, 1))[0].Err, bus.ErrBrokerDown)
 	proxy.Restore()
 }
+
+func TestAHookThatPanicsOrHangsStopsNothing(t *testing.T) {
+	w, broker, hung := newWorld(t), membus.New(), newHold()
+	defer close(hung.opened)
+	w.start(w.consumer(inbox.Config{Workers: 1, OnQuarantine: func(ctx context.Context, notice deadletter.Notice) {
+		if notice.Stream.Aggregate == "panics" {
+			panic("boom")
+		}
+		_, bounded := ctx.Deadline()
+		assert.True(t, bounded)
+		_ = hung.wait(context.Background())
+	}}), broker)
+	w.publish(broker, msg("tn-a/panics#1", withType("Unknown")))
+	w.await(1, `$.parked`)
+	w.publish(broker, msg("tn-a/hangs#1", withType("Unknown")))
+	hung.awaitWaiting(t, 1)
+	w.publish(broker, grid("tn-a", 10, 2)...)
+	w.await(20, `$.effects`)
+}

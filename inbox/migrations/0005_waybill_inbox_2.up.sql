@@ -100,7 +100,6 @@ CREATE FUNCTION waybill.claim_next(
 ) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
 SET lock_timeout = '20ms' AS $waybill$
 DECLARE
-  overtaken bool := false;
   setting text;
 BEGIN
   IF its_sequence = 1 THEN
@@ -110,18 +109,20 @@ BEGIN
   ELSIF its_sequence > 1 THEN
     UPDATE waybill.positions SET last_sequence = its_sequence, closed_at = CASE WHEN closes THEN now() ELSE closed_at END
     WHERE line = its_line AND last_sequence = its_sequence - 1;
-    overtaken := NOT FOUND;
   END IF;
-  INSERT INTO waybill.receipts (line, sequence, appended_at, event_id, consumer, tenant_id, source, digest, result)
-  VALUES (its_line, its_sequence, appended, its_id, me, tenant, its_source, its_digest, its_result);
-
-  -- This statement sees all that committed while the others waited.
-  IF overtaken OR EXISTS (
-    SELECT FROM waybill.parked WHERE id = letter
-    UNION ALL SELECT FROM waybill.parked WHERE line = its_line AND its_sequence > 0
-    UNION ALL SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id || '') IN ('*', tenant)
-    UNION ALL SELECT FROM waybill.erasures WHERE tenant_id = tenant AND erased_at >= appended
-  ) THEN
+  -- This statement sees all that committed while the position's lock was waited for.
+  IF FOUND OR its_sequence = 0 THEN
+    INSERT INTO waybill.receipts (line, sequence, appended_at, event_id, consumer, tenant_id, source, digest, result)
+    SELECT its_line, its_sequence, appended, its_id, me, tenant, its_source, its_digest, its_result
+    WHERE (its_sequence = 0 OR NOT EXISTS (SELECT FROM waybill.parked WHERE line = its_line))
+      AND NOT EXISTS (SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id || '') IN ('*', tenant))
+      AND NOT EXISTS (SELECT FROM waybill.erasures WHERE tenant_id = tenant AND erased_at >= appended);
+  END IF;
+  -- An event with no place in a line has its receipt for a lock.
+  IF FOUND AND its_sequence = 0 THEN
+    PERFORM WHERE NOT EXISTS (SELECT FROM waybill.parked WHERE id = letter);
+  END IF;
+  IF NOT FOUND THEN
     RAISE 'the event is no longer new and next: the consumer will look again' USING ERRCODE = 'serialization_failure';
   END IF;
 

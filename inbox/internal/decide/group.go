@@ -75,7 +75,7 @@ type Step struct {
 
 // NewGroup also returns the events that must wait for another group: two with
 // one ID cannot claim the receipt in one statement.
-func NewGroup(events []*work.Event, mayStart func(*work.Event) bool) (g *Group, rest []*work.Event) {
+func NewGroup(events []*work.Event, mayStart bool) (g *Group, rest []*work.Event) {
 	events = slices.Clone(events)
 	slices.SortStableFunc(events, func(a, b *work.Event) int {
 		return cmp.Or(slices.Compare(a.Line[:], b.Line[:]), cmp.Compare(a.Sequence(), b.Sequence()))
@@ -98,7 +98,7 @@ func NewGroup(events []*work.Event, mayStart func(*work.Event) bool) (g *Group, 
 			g.Streams = append(g.Streams, stream)
 		}
 		stream.Last = e
-		steps[i] = Step{Event: e, MayStart: mayStart(e), Stream: stream, Facts: Facts{Claimed: true}}
+		steps[i] = Step{Event: e, MayStart: mayStart, Stream: stream, Facts: Facts{Claimed: true}}
 		g.Steps = append(g.Steps, &steps[i])
 	}
 	return g, rest

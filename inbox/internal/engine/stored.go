@@ -12,6 +12,9 @@ import (
 	"github.com/parcelflow/waybill/inbox/internal/work"
 )
 
+// gatherTime lets retries that are due close together be loaded together.
+const gatherTime = 50 * time.Millisecond
+
 // shift is one spell of working on what is stored: the backlog, and the parked rows that are due.
 type shift struct {
 	scope
@@ -114,7 +117,7 @@ func (g *Engine) exchange(in *shift, order *schedule.Exchange) {
 	g.tell(func(s *schedule.Scheduler, now time.Time) {
 		s.Exchanged(now, fetched.Answer)
 		for tenant, wait := range fetched.DueIn {
-			s.Due(tenant, now.Add(wait))
+			s.Due(tenant, now.Add(max(wait, gatherTime)))
 		}
 	})
 }

@@ -19,7 +19,7 @@ func (j *job) call(stream []*work.Event) {
 	called := false
 	if !j.gated(stream[:1], func() {
 		j.take(e)
-		first = j.runner.recorder.record(j.ctx, stream[:1], e)[0]
+		first = j.runner.starter.record(j.ctx, stream[:1])[0]
 		if called = first.err == nil && first.step.Action == decide.StartCall; called {
 			j.handBackWaiting(later)
 			e.Run = &work.Run{Err: j.runner.callOutside(j.ctx, e)}
@@ -27,9 +27,12 @@ func (j *job) call(stream []*work.Event) {
 	}) {
 		return
 	}
+	if first.err != nil {
+		j.stumble(stream[:1], first.err)
+		return
+	}
 	if !called {
-		j.answer(stream[:1], []answer{first})
-		if first.err == nil && first.step.HasOutcome() {
+		if j.settle([]*decide.Step{first.step}); first.step.HasOutcome() {
 			j.record(j.take(later...))
 		}
 		return

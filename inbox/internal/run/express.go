@@ -91,7 +91,7 @@ func (j *job) afterBreak(s *session, p *pipeline, current *work.Event, err error
 	switch {
 	case first.Route.Handler == nil:
 		j.sendAlone(events, 0)
-	case isOnly && first == current && (tripErr == nil || errors.Is(err, errTimeout)):
+	case isOnly && first == current && (tripErr == nil || firstClaimed || errors.Is(err, errTimeout)):
 		j.failed(first, err, lost)
 	case tripErr != nil && firstClaimed && (isOnly || isFromServer(tripErr)):
 		j.failed(first, tripErr, lost)

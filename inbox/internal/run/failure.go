@@ -39,7 +39,9 @@ func (j *job) failed(e *work.Event, err error, lost bool) {
 	if class != work.Rejection {
 		events = append(events, j.takeUpTo(waiting, j.behind(e))...) // they will wait behind it
 	}
-	j.recordLater(events)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.failures = append(j.failures, events...)
 }
 
 func (j *job) noteFailure(e *work.Event) {

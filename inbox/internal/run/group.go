@@ -57,7 +57,7 @@ func (j *job) lockAndWrite(ctx context.Context, conn *pgx.Conn, g *decide.Group)
 
 func (j *job) runHandlers(ctx context.Context, dog watchdog, conn *pgx.Conn, g *decide.Group, patience time.Duration) error {
 	// The commit is not cut short with the handlers, since its outcome would be unknown.
-	p, t := newPipeline(j.ctx, conn, func([]*work.Event) {}), &transaction{sent: true, claimed: true}
+	p, t := newPipeline(j.ctx, conn, func([]*work.Event) {}), &transaction{sent: true, claimed: true, guarded: true}
 	p.open = []*transaction{t}
 	for _, step := range g.Steps {
 		if !runsHandler(step) {

@@ -25,6 +25,8 @@ type job struct {
 	timer *time.Timer
 	// started has the events whose handlers were called, in that order.
 	started []*work.Event
+	// failures wait to be recorded together, with the events behind them.
+	failures []*work.Event
 }
 
 type ticket struct {
@@ -59,6 +61,7 @@ func (j *job) end() {
 	}
 	j.mu.Unlock()
 	j.report(j.take(j.order.Events...), again)
+	j.record(j.takeFailures())
 	j.recording.Wait()
 	j.release()
 }
@@ -103,6 +106,13 @@ func (j *job) takeUpTo(last phase, events []*work.Event) (got []*work.Event) {
 		}
 	}
 	return got
+}
+
+func (j *job) takeFailures() (events []*work.Event) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	events, j.failures = j.failures, nil
+	return events
 }
 
 // behind returns the job's later events of e's stream.

@@ -24,7 +24,7 @@ func (j *job) runLone(stream []*work.Event) {
 
 // runOne reports whether the stream's next event could run now.
 func (j *job) runOne(e *work.Event) (passed bool) {
-	g, _ := decide.NewGroup([]*work.Event{e}, func(*work.Event) bool { return true })
+	g, _ := decide.NewGroup([]*work.Event{e}, true)
 	end := j.transact(j.ctx, g, math.MaxInt64)
 	events, step := j.take(e), g.Steps[0]
 	switch {

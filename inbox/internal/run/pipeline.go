@@ -52,8 +52,8 @@ type pipeline struct {
 type transaction struct {
 	event *work.Event
 	// from is where its statements begin among the pending ones.
-	from                             int
-	sent, claimed, ending, committed bool
+	from                                      int
+	sent, claimed, guarded, ending, committed bool
 }
 
 func newPipeline(ctx context.Context, conn *pgx.Conn, onCommit func([]*work.Event)) *pipeline {
@@ -88,6 +88,9 @@ func (p *pipeline) begin(t *transaction, s *store.Store) error {
 func (p *pipeline) add(ctx context.Context, t *transaction, statements []*pgx.QueuedQuery, timeout time.Duration) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if slices.ContainsFunc(statements, func(q *pgx.QueuedQuery) bool { return !p.isPlain(q.Arguments) }) {
+		p.guardLocked(t)
+	}
 	if slices.ContainsFunc(statements, func(q *pgx.QueuedQuery) bool { return p.wouldPrepareElsewhere(t, q.SQL) }) {
 		p.send(ctx)
 	}
@@ -95,6 +98,34 @@ func (p *pipeline) add(ctx context.Context, t *transaction, statements []*pgx.Qu
 		p.pending, p.timeout = append(p.pending, statements...), min(cmp.Or(p.timeout, timeout), timeout)
 	}
 	return p.errFor(t)
+}
+
+// isPlain reports whether a statement with these arguments is a single one with
+// parameters. That cannot end a transaction, and pgx treats it alike in a batch.
+func (p *pipeline) isPlain(args []any) bool {
+	if !p.merges || len(args) == 0 {
+		return false
+	}
+	switch args[0].(type) {
+	case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID, pgx.QueryRewriter:
+		return false
+	}
+	return true
+}
+
+// guard comes before anything of a handler's that is not plain.
+func (p *pipeline) guard(t *transaction) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.guardLocked(t)
+}
+
+func (p *pipeline) guardLocked(t *transaction) {
+	if !t.guarded {
+		batch := pgx.Batch{QueuedQueries: p.pending}
+		store.QueueGuard(&batch)
+		t.guarded, p.pending = true, batch.QueuedQueries
+	}
 }
 
 // wouldPrepareElsewhere reports whether pgx, which prepares a batch before it
@@ -108,7 +139,7 @@ func (p *pipeline) commit() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	t, end := p.open[len(p.open)-1], pgx.Batch{QueuedQueries: p.pending}
-	store.QueueCommit(&end, &t.committed)
+	store.QueueCommit(&end, t.guarded, &t.committed)
 	t.ending, p.pending = true, end.QueuedQueries
 }
 

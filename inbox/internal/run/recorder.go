@@ -23,6 +23,8 @@ var errLeftOut = errors.New("the event could not be recorded together with anoth
 type recorder struct {
 	store *store.Store
 	rules *decide.Rules
+	// startsCalls says that each requester is ready to make its event's outside call.
+	startsCalls bool
 
 	mu       sync.Mutex
 	requests []*request
@@ -30,9 +32,7 @@ type recorder struct {
 }
 
 type request struct {
-	events []*work.Event
-	// call is the event, if any, whose outside call the requester is ready to make.
-	call    *work.Event
+	events  []*work.Event
 	answers chan []answer
 }
 
@@ -43,13 +43,11 @@ type answer struct {
 }
 
 // record returns an answer for each event.
-func (r *recorder) record(ctx context.Context, events []*work.Event, call *work.Event) []answer {
+func (r *recorder) record(ctx context.Context, events []*work.Event) []answer {
 	// The recorder gets copies, since it may go on after ctx has ended.
 	req := &request{events: make([]*work.Event, len(events)), answers: make(chan []answer, 1)}
 	for i, e := range events {
-		if req.events[i] = new(*e); e == call {
-			req.call = req.events[i]
-		}
+		req.events[i] = new(*e)
 	}
 	r.mu.Lock()
 	if r.requests = append(r.requests, req); !r.busy {
@@ -72,10 +70,10 @@ func (r *recorder) record(ctx context.Context, events []*work.Event, call *work.
 
 func (r *recorder) serve() {
 	for requests := r.next(); len(requests) > 0; requests = r.next() {
-		round := round{recorder: r, calls: map[*work.Event]bool{}, answers: map[*work.Event]answer{}}
+		round := round{recorder: r, answers: map[*work.Event]answer{}}
 		var events []*work.Event
 		for _, req := range requests {
-			events, round.calls[req.call] = append(events, req.events...), true
+			events = append(events, req.events...)
 		}
 		round.write(events)
 		for _, req := range requests {
@@ -103,14 +101,13 @@ func (r *recorder) next() []*request {
 // round is the requests that are recorded together.
 type round struct {
 	recorder *recorder
-	calls    map[*work.Event]bool
 	answers  map[*work.Event]answer
 }
 
 // write answers each event. If a lock or some content fails the transaction,
 // it narrows that down, so that the other streams are recorded all the same.
 func (r *round) write(events []*work.Event) {
-	g, rest := decide.NewGroup(events, func(e *work.Event) bool { return r.calls[e] })
+	g, rest := decide.NewGroup(events, r.recorder.startsCalls)
 	r.fail(rest, errLeftOut)
 	err := r.recorder.store.Record(context.Background(), g, r.recorder.rules)
 	events = g.Events()

@@ -8,12 +8,13 @@ import (
 )
 
 // jobPatience is how long after its first handler a job may start another.
-const jobPatience = 50 * time.Millisecond
+const jobPatience = 80 * time.Millisecond
 
 // relieve keeps a slow event from holding up the others of its job.
 func (j *job) relieve() {
 	j.handBackWaiting(j.order.Events)
-	j.probe(nil, jobPatience)
+	go j.record(j.takeFailures())
+	j.probe(nil, jobPatience/2)
 }
 
 // probe looks into a round trip that is taking long. The server answers only at

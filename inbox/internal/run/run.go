@@ -31,7 +31,7 @@ import (
 // transaction needs more to pay.
 const (
 	JobSize       = 64
-	JobTime       = 25 * time.Millisecond
+	JobTime       = 50 * time.Millisecond
 	SharedJobTime = 100 * time.Millisecond
 )
 
@@ -55,8 +55,9 @@ type Runner struct {
 	// merges says that transactions may share a round trip, and carries that a
 	// handler's first statement may go in one too.
 	merges, carries bool
-	recorder        recorder
-	sharing         sharing
+	// starter records the starts of calls, which hold their slots meanwhile, and recorder all else.
+	starter, recorder recorder
+	sharing           sharing
 }
 
 // New does not touch the database.
@@ -68,6 +69,7 @@ func New(config Config) *Runner {
 	return &Runner{
 		Config: config, poolShare: shareOf(config.Pool),
 		merges: merges, carries: merges && conn.Tracer == nil, // a tracer would see a batch in place of the handler's query
+		starter:  recorder{store: config.Store, rules: config.Rules, startsCalls: true},
 		recorder: recorder{store: config.Store, rules: config.Rules},
 	}
 }

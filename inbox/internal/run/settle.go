@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/google/uuid"
+
 	"github.com/parcelflow/waybill/inbox/internal/decide"
 	"github.com/parcelflow/waybill/inbox/internal/schedule"
 	"github.com/parcelflow/waybill/inbox/internal/work"
@@ -39,31 +41,34 @@ func (j *job) record(events []*work.Event) {
 	// A call that a shutdown has cut short must not look like a crash.
 	ctx, cancel := retry.WithGrace(j.ctx, time.Second)
 	defer cancel()
-	answers := j.runner.recorder.record(ctx, events, nil)
-	// An event that was handed back could be dropped, and its run forgotten.
-	for tries := 1; events[0].Run != nil && answers[0].err != nil && (isBusy(answers[0].err) || tries <= quickRetries); tries++ {
-		if !retry.Sleep(j.ctx, quickDelay(tries)) {
-			break
+	for tries := 1; len(events) > 0; tries++ {
+		answers := j.runner.recorder.record(ctx, events)
+		// An event that is handed back may be dropped, and its run forgotten. So its stream tries again here.
+		stays := map[uuid.UUID]bool{}
+		var staying []*work.Event
+		var steps []*decide.Step
+		for i, e := range events {
+			switch err := answers[i].err; {
+			case err == nil:
+				steps = append(steps, answers[i].step)
+			case stays[e.Key()] || e.Run != nil && j.ctx.Err() == nil && (isBusy(err) || tries <= quickRetries):
+				stays[e.Key()], staying = true, append(staying, e)
+			default:
+				j.stumble(events[i:i+1], err)
+			}
 		}
-		answers = j.runner.recorder.record(ctx, events, nil)
-	}
-	j.answer(events, answers)
-}
-
-func (j *job) answer(events []*work.Event, answers []answer) {
-	var steps []*decide.Step
-	for i, a := range answers {
-		if a.err == nil {
-			steps = append(steps, a.step)
-		} else {
-			j.stumble(events[i:i+1], a.err)
+		j.settle(steps)
+		if events = staying; len(events) > 0 {
+			retry.Sleep(j.ctx, quickDelay(tries))
 		}
 	}
-	j.settle(steps)
 }
 
 // settle reports the taken events of steps that have committed.
 func (j *job) settle(steps []*decide.Step) {
+	if len(steps) == 0 {
+		return
+	}
 	reports := make([]Report, len(steps))
 	for i, step := range steps {
 		reports[i] = Report{j.tickets[step.Event].index, j.conclude(step)}

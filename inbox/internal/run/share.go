@@ -23,7 +23,7 @@ func (j *job) share(events []*work.Event) (done bool) {
 	if len(events) == 1 || j.isStopped() || !j.runner.sharing.isOn() || slices.ContainsFunc(events, runsAlone) {
 		return false
 	}
-	g, _ := decide.NewGroup(events, func(*work.Event) bool { return true })
+	g, _ := decide.NewGroup(events, true)
 	end, ran := ending{}, false
 	j.guarded(events, func() {
 		ctx, cancel := context.WithTimeout(j.ctx, sharedLimit)

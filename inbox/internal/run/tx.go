@@ -38,34 +38,26 @@ func (t *handlerTx) flush(ctx context.Context) error {
 	return t.pipeline.flush(ctx, t.transaction)
 }
 
+// ready lets the handler do anything on the connection.
 func (t *handlerTx) ready(ctx context.Context) error {
 	if t.closed.Load() {
 		return pgx.ErrTxClosed
 	}
+	t.pipeline.guard(t.transaction)
 	return t.flush(ctx)
 }
 
-// readyFor is ready, unless the statement can travel with what is pending. Then it returns its results.
+// readyFor is ready for one statement. If that has travelled with what was pending, it returns its results.
 func (t *handlerTx) readyFor(ctx context.Context, sql string, args []any) (pgx.BatchResults, error) {
-	if !t.closed.Load() && len(t.queued) == 0 && fitsInBatch(args) {
+	if t.closed.Load() || !t.pipeline.isPlain(args) {
+		return nil, t.ready(ctx)
+	}
+	if len(t.queued) == 0 {
 		if results, err := t.pipeline.carry(ctx, t.transaction, sql, args); results != nil || err != nil {
 			return results, err
 		}
 	}
-	return nil, t.ready(ctx)
-}
-
-// fitsInBatch reports whether pgx treats a statement in a batch as it does by
-// itself. With no arguments it allows several statements, and a batch takes no options.
-func fitsInBatch(args []any) bool {
-	if len(args) == 0 {
-		return false
-	}
-	switch args[0].(type) {
-	case pgx.QueryExecMode, pgx.QueryResultFormats, pgx.QueryResultFormatsByOID, pgx.QueryRewriter:
-		return false
-	}
-	return true
+	return nil, t.flush(ctx)
 }
 
 func (*handlerTx) Commit(context.Context) error   { return errOwnTransaction }

@@ -68,7 +68,7 @@ func (s *Store) SetAside(ctx context.Context, events []*work.Event, lease []uuid
 
 func (s *Store) setAside(ctx context.Context, events []*work.Event, lease []uuid.UUID) (stored Stored, err error) {
 	batch, c := &pgx.Batch{}, columnsOf(events)
-	batch.Queue(`SELECT now(), ` + durably).QueryRow(func(row pgx.Row) error { return row.Scan(&stored.Since, nil) })
+	batch.Queue(`SELECT now(), ` + durably + `, ` + planOnce).QueryRow(func(row pgx.Row) error { return row.Scan(&stored.Since, nil, nil) })
 	// The order keeps two replicas that store the same events from a deadlock.
 	batch.Queue(s.sql(`
 		INSERT INTO waybill.backlog (consumer, stream, turn, id, tenant_id, aggregate_id, source, topic, appended_at,

@@ -28,31 +28,36 @@ func (s *Store) Screen(ctx context.Context, conn *pgx.Conn, events []*work.Event
 const claimNextSQL = `SELECT waybill.claim_next($1::text, $2::uuid, $3::uuid, $4::int8, $5::text, $6::text, $7::text, $8::text,
 	$9::text, $10::bytea, $11::timestamptz, $12::bool, $13::text, $14::text)`
 
-// The receipt is claimed before the handler runs, so the handler's own COMMIT
-// could lose the event. This cursor makes any COMMIT fail until it is closed.
-const guardSQL = `DECLARE waybill_commit_guard CURSOR WITH HOLD FOR SELECT waybill.refuse_commit()`
-
 // QueueClaim begins a screened event's transaction, and sets claimed once that
 // is ready for the handler. It fails if the screen has been overtaken.
 func (s *Store) QueueClaim(batch *pgx.Batch, e *work.Event, claimed *bool) {
 	batch.Queue(s.begin)
 	batch.Queue(s.claimNext, s.config.Consumer, parked.UUID(e.LetterID), parked.UUID(e.Line), e.Sequence(), e.EventID, e.Source,
-		e.Topic, e.TenantID, e.AggregateID, e.Digest[:], parked.AppendedAt(&e.Header), e.ClosesStream, string(e.LikelyResult()), s.idleLimit)
-	batch.Queue(s.guard).Exec(set(claimed))
+		e.Topic, e.TenantID, e.AggregateID, e.Digest[:], parked.AppendedAt(&e.Header), e.ClosesStream, string(e.LikelyResult()), s.idleLimit,
+	).Exec(func(pgconn.CommandTag) error {
+		*claimed = true
+		return nil
+	})
+}
+
+// QueueGuard makes any COMMIT but that of [QueueCommit] fail. The receipt is
+// claimed before the handler runs, so the handler's own could lose the event. A
+// held cursor is run at a commit, and this one fails under any role.
+func QueueGuard(batch *pgx.Batch) {
+	batch.Queue(`DECLARE waybill_commit_guard CURSOR WITH HOLD FOR SELECT pg_catalog.concat('a handler must not commit')::int4`)
 }
 
 // QueueCommit ends a transaction in which handlers have run, and sets committed.
-func QueueCommit(batch *pgx.Batch, committed *bool) {
-	// CLOSE fails in a transaction that failed, so COMMIT never turns into a quiet ROLLBACK.
-	batch.Queue(`CLOSE waybill_commit_guard`)
-	batch.Queue(`COMMIT`).Exec(set(committed))
-}
-
-func set(flag *bool) func(pgconn.CommandTag) error {
-	return func(pgconn.CommandTag) error {
-		*flag = true
-		return nil
+func QueueCommit(batch *pgx.Batch, guarded bool, committed *bool) {
+	if guarded {
+		batch.Queue(`CLOSE waybill_commit_guard`) // it fails if a handler has rolled back
 	}
+	batch.Queue(`COMMIT`).Exec(func(tag pgconn.CommandTag) error {
+		if *committed = tag.String() == "COMMIT"; !*committed {
+			return pgx.ErrTxCommitRollback
+		}
+		return nil
+	})
 }
 
 // HaveReceipts reports, for each event, whether its receipt has committed.

@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/google/uuid"
@@ -29,7 +30,7 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 
 	changesLeases := len(x.Release)+len(x.Renew)+len(x.Search)+len(x.Due) > 0
 	if changesLeases || len(finished) > 0 {
-		first.Queue(`SELECT ` + hastily)
+		first.Queue(`SELECT ` + hastily + `, ` + planOnce)
 	}
 	s.queueFinish(&first, finished)
 	if x.Count {
@@ -62,6 +63,7 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 	s.queueRefill(&second, x, &f)
 	s.queueLoadDue(&second, due, &f.Events)
 	if second.Len() > 0 {
+		second.QueuedQueries = slices.Insert(second.QueuedQueries, 0, &pgx.QueuedQuery{SQL: `SELECT ` + planOnce})
 		f.Err = s.send(ctx, &second)
 	}
 	return f

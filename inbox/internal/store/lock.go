@@ -15,8 +15,8 @@ import (
 // made on an empty table, and pgx reads only one spelling of bytes and times.
 // A stream that is locked for longer than the timeout is left for later.
 var ownSettings = struct{ names, values []string }{
-	[]string{"lock_timeout", "enable_seqscan", "jit", "bytea_output", "DateStyle", "IntervalStyle"},
-	[]string{"20ms", "off", "off", "hex", "ISO", "postgres"},
+	[]string{"lock_timeout", "enable_seqscan", "jit", "plan_cache_mode", "bytea_output", "DateStyle", "IntervalStyle"},
+	[]string{"20ms", "off", "off", "force_generic_plan", "hex", "ISO", "postgres"},
 }
 
 // Settings are the session's values of the settings that [Store.QueueLock] changes.
@@ -33,7 +33,7 @@ func (s *Store) QueueLock(batch *pgx.Batch, g *decide.Group, session *Settings) 
 // QueueHandOver follows the group's writes, and makes the transaction fit for its handlers.
 func (s *Store) QueueHandOver(batch *pgx.Batch, session Settings) {
 	queueSettings(batch, session)
-	batch.Queue(s.guard)
+	QueueGuard(batch)
 }
 
 func queueSettings(batch *pgx.Batch, values []string) {

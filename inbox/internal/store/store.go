@@ -51,7 +51,7 @@ type Store struct {
 	server atomic.Pointer[Server]
 
 	// Every event needs these, so they are made once.
-	begin, claimNext, guard, idleLimit string
+	begin, claimNext, idleLimit string
 }
 
 // New does not touch the database.
@@ -60,7 +60,7 @@ func New(config Config) *Store {
 	return &Store{
 		config: config, holder: parked.UUID(uuid.New()),
 		begin:     "BEGIN ISOLATION LEVEL " + string(config.Isolation),
-		claimNext: config.Schema.SQL(claimNextSQL), guard: config.Schema.SQL(guardSQL),
+		claimNext: config.Schema.SQL(claimNextSQL),
 		idleLimit: strconv.FormatInt(idleLimit.Milliseconds(), 10),
 	}
 }
@@ -85,6 +85,9 @@ const (
 	durably = `CASE WHEN current_setting('synchronous_commit') = 'off' THEN set_config('synchronous_commit', 'on', true) END`
 	hastily = `set_config('synchronous_commit', 'off', true)`
 )
+
+// planOnce is for a transaction's statements that cost more to plan than to run.
+const planOnce = `set_config('plan_cache_mode', 'force_generic_plan', true)`
 
 // column returns one field of each row, as a statement's array argument.
 func column[Row, Field any](rows []Row, field func(Row) Field) []Field {

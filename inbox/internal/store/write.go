@@ -2,10 +2,12 @@ package store
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/parcelflow/waybill/inbox/internal/decide"
 	"github.com/parcelflow/waybill/inbox/internal/work"
@@ -42,6 +44,7 @@ func (s *Store) Record(ctx context.Context, g *decide.Group, rules *decide.Rules
 // It comes before the handlers, which may switch to a role that cannot see our tables.
 func (s *Store) QueueWrites(batch *pgx.Batch, g *decide.Group) {
 	var unclaimed, ended []*work.Event
+	var begun []run
 	for _, step := range g.Steps {
 		switch {
 		case !step.Facts.Claimed:
@@ -58,15 +61,22 @@ func (s *Store) QueueWrites(batch *pgx.Batch, g *decide.Group) {
 		}
 		switch {
 		case step.Action == decide.StartCall:
-			s.queueRun(batch, step.Event, step.Facts.Deaths, decide.CallLease(step.Route.Handler))
+			begun = append(begun, run{step.Event, step.Facts.Deaths, decide.CallLease(step.Route.Handler)})
 		case step.EndsRun():
 			ended = append(ended, step.Event)
 		}
 	}
 	s.queueUnclaim(batch, unclaimed)
+	s.queueRuns(batch, begun)
 	s.queueEndRuns(batch, ended)
+	s.queueCorrectPositions(batch, g.Streams)
 	for _, stream := range g.Streams {
-		s.queueStream(batch, stream)
+		if stream.Wakes {
+			parked.QueueWake(batch, s.config.Schema, stream.Line, stream.Position).Exec(func(tag pgconn.CommandTag) error {
+				stream.Woke = tag.RowsAffected() > 0
+				return nil
+			})
+		}
 	}
 }
 
@@ -82,22 +92,21 @@ func (s *Store) queueUnclaim(batch *pgx.Batch, events []*work.Event) {
 		s.config.Consumer, c.ids, c.tenants, c.sources)
 }
 
-// queueStream corrects the position, and wakes the parked rows that the group may have freed.
-func (s *Store) queueStream(batch *pgx.Batch, stream *decide.Stream) {
-	highest := stream.Last.Sequence()
-	if highest == 0 {
+// queueCorrectPositions is for the streams that did not end where locking put them, or that have closed.
+func (s *Store) queueCorrectPositions(batch *pgx.Batch, streams []*decide.Stream) {
+	streams = slices.DeleteFunc(slices.Clone(streams), func(stream *decide.Stream) bool {
+		highest := stream.Last.Sequence()
+		return highest == 0 || stream.Position == max(highest, stream.LockedAt) && !stream.Closes
+	})
+	if len(streams) == 0 {
 		return
 	}
-	if stream.Position != max(highest, stream.LockedAt) || stream.Closes {
-		batch.Queue(s.sql(`
-			UPDATE waybill.positions
-			SET last_sequence = $2::int8, closed_at = CASE WHEN $3::bool THEN now() ELSE closed_at END
-			WHERE line = $1::uuid`), parked.UUID(stream.Line), stream.Position, stream.Closes)
-	}
-	if stream.Wakes {
-		parked.QueueWake(batch, s.config.Schema, stream.Line, stream.Position).Exec(func(tag pgconn.CommandTag) error {
-			stream.Woke = tag.RowsAffected() > 0
-			return nil
-		})
-	}
+	batch.Queue(s.sql(`
+		UPDATE waybill.positions
+		SET last_sequence = ($2::int8[])[array_position($1::uuid[], line)],
+			closed_at = CASE WHEN ($3::bool[])[array_position($1::uuid[], line)] THEN now() ELSE closed_at END
+		WHERE line = ANY ($1::uuid[])`),
+		column(streams, func(s *decide.Stream) pgtype.UUID { return parked.UUID(s.Line) }),
+		column(streams, func(s *decide.Stream) int64 { return s.Position }),
+		column(streams, func(s *decide.Stream) bool { return s.Closes }))
 }

@@ -53,6 +53,7 @@ func (r *Rules) decide(s *Step, now time.Time) {
 		stream.Position, stream.startedAt = sequence-1, sequence-1
 	}
 
+	r.adoptQueuedCopy(s)
 	s.Verdict = classify(s.Event, &s.Facts, stream, r.NewestWins)
 	switch handler := s.Route.Handler; {
 	case s.Verdict.Result != work.Applied:
@@ -74,6 +75,15 @@ func (r *Rules) decide(s *Step, now time.Time) {
 		s.Action = RunHandler
 	}
 	r.planRow(s)
+}
+
+// adoptQueuedCopy gives a run's result to a copy of its event that was queued meanwhile, and would repeat the run.
+func (r *Rules) adoptQueuedCopy(s *Step) {
+	if s.Run != nil && s.Row == nil && s.Facts.LetterCause == deadletter.Queued && s.Facts.LetterRevision == 1 {
+		row := s.AsRow(r.Consumer)
+		row.Revision, row.State, row.Cause, row.Scheduled, row.InLine = 1, deadletter.Waiting, deadletter.Queued, true, s.Facts.LetterBlocks
+		s.Row = &row
+	}
 }
 
 // MaySkipTo reports whether an event could be applied though it is not the next after position.

@@ -9,9 +9,9 @@ import (
 // takes some 50 µs, so it pays only when handling one takes much longer.
 const (
 	paceWindow = 5 * patience
-	// burstPace is too slow if one tenant has most of the batch, and slowPace is too slow in any case.
-	burstPace = 200 * time.Microsecond
-	slowPace  = time.Millisecond
+	// burstPace is too slow if one of several tenants has most of the batch, and slowPace is too slow in any case.
+	burstPace = 300 * time.Microsecond
+	slowPace  = 700 * time.Microsecond
 	// Less work than longBatch is no sign that more waits with the broker.
 	longBatch = patience / 2
 )
@@ -72,7 +72,7 @@ func (s *Scheduler) judgePace(b *Batch) (judged bool) {
 			largest = max(largest, waiting[e.stream.tenant])
 		}
 	}
-	if pace < slowPace && largest <= b.open/2 {
+	if pace < slowPace && (largest <= b.open/2 || !s.now.Before(s.sharedUntil)) {
 		return true
 	}
 	for t, count := range waiting {

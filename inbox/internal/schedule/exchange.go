@@ -237,7 +237,7 @@ func (s *Scheduler) take(x *Exchange, a Answer) {
 	}
 	for _, e := range a.Parked {
 		s.load(e, inParked)
-		s.due(s.tenantOf(e.Tenant), s.now) // it may have more
+		s.due(s.tenantOf(e.Tenant), s.now.Add(tidyDelay)) // it may have more
 	}
 }
 

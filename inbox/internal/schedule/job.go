@@ -58,7 +58,6 @@ func (s *Scheduler) start(r *readyList) {
 		l.startedAt = s.now
 	}
 	l.running++
-	l.started++
 	if job.troubled {
 		l.troubled++
 	}

@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// retryTurn gives retries every fifth job when new events wait too.
-const retryTurn = 5
+// While new events wait for slots, retries get about one part in retryShare of the time.
+const retryShare = 10
 
 // Lane is a number of slots. A job holds one while it runs.
 type Lane struct {
@@ -25,9 +25,10 @@ type lane struct {
 	// running counts jobs. Of those, troubled counts retries and the jobs of troubled
 	// tenants, and slow counts the jobs of tenants that were not known to be quick.
 	running, troubled, slow int
-	started                 int
 	// startedAt is when a job last got a slot that was not a spare.
 	startedAt time.Time
+	// crowdedAt is when a new event last waited for a slot. Retries then wait for retryAt.
+	crowdedAt, retryAt time.Time
 	// cost stands in for that of a tenant that has run nothing yet.
 	cost time.Duration
 }
@@ -78,19 +79,31 @@ func (r *readyList) isTroubled() bool { return r.retries || r.share.isTroubled()
 
 func (s *Scheduler) startJobs(l *lane) {
 	for l.ready > 0 && s.hasSlot(l) {
-		first, second := &l.fresh, &l.retries
-		if l.started%retryTurn == retryTurn-1 {
-			first, second = second, first
-		}
-		r := s.nextInTurn(first)
-		if r == nil {
-			r = s.nextInTurn(second)
-		}
+		r := s.nextList(l)
 		if r == nil {
 			return
 		}
 		s.start(r)
 	}
+	if l.fresh.Len() > 0 {
+		l.crowdedAt = s.now
+	}
+}
+
+// nextList puts new events before retries, unless it is the retries' turn.
+func (s *Scheduler) nextList(l *lane) *readyList {
+	fresh, retries := s.nextInTurn(&l.fresh), s.nextInTurn(&l.retries)
+	switch {
+	case retries == nil:
+		return fresh
+	case s.reached(l.retryAt):
+		l.retryAt = s.now.Add(retryShare * s.config.JobTime / time.Duration(l.Slots))
+		return retries
+	// A slot that is free between two batches would soon be missed.
+	case fresh != nil || !s.reached(l.crowdedAt.Add(patience)):
+		return fresh
+	}
+	return retries
 }
 
 func (s *Scheduler) hasSlot(l *lane) bool {
@@ -117,7 +130,8 @@ func (s *Scheduler) mayStart(r *readyList) bool {
 	case r.retries && l.troubled >= max(l.Slots/2, 1):
 		return false
 	case r.share.isTroubled():
-		return l.troubled < most && r.share.running < most
+		// Jobs that began before their tenant's first timeout count only as slow.
+		return l.troubled < most && r.share.running < most && (l.slow < most || l.troubled < l.Slots-most)
 	case !s.now.Before(s.sharedUntil) || r.share.isQuick(s.now):
 		return true
 	}

@@ -97,7 +97,7 @@ func messageOf(e *Event) *message { return e.Payload.(*message) }
 func defaults() Config {
 	return Config{
 		Lanes:   []Lane{{Slots: 6, Spare: 1}, {Slots: 64}},
-		JobSize: 64, JobTime: 25 * ms, MixTenants: true, BacklogRows: 500_000, BacklogBytes: 1 << 30,
+		JobSize: 64, JobTime: 50 * ms, MixTenants: true, BacklogRows: 500_000, BacklogBytes: 1 << 30,
 	}
 }
 
@@ -178,6 +178,7 @@ func (w *world) tell(news func()) {
 		w.wakeAt = at
 		w.after(at.Sub(w.now), func() {
 			if w.wakeAt.Equal(at) {
+				w.wakeAt = time.Time{}
 				w.countOrder()
 				w.tell(func() {})
 			}

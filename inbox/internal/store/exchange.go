@@ -10,7 +10,6 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/parcelflow/waybill/inbox/internal/schedule"
-	"github.com/parcelflow/waybill/internal/pg"
 )
 
 // Fetched is what an exchange brought. The answer lacks the events.
@@ -36,9 +35,12 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 	if x.Count {
 		s.queueWakeUnstarted(&first)
 	}
+	var from time.Time
 	if x.Survey {
+		from = s.horizon.next()
 		s.queueFindHandled(&first, &second)
-		s.queueSurvey(&first, x.Count, &f.Tenants)
+		s.queueSurvey(&first, x.Count, from, &f.Tenants)
+		s.horizon.queueAdvance(&first, &f.Tenants)
 	}
 	if changesLeases {
 		s.queueLeaseTurn(&first)
@@ -53,12 +55,13 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 	}
 	if first.Len() > 0 {
 		if f.Err = s.send(ctx, &first); f.Err != nil {
+			s.horizon = horizon{} // the next server may have other rows
 			return f
 		}
 	}
 
 	if woke := second.Len() > 0; woke {
-		s.queueSurvey(&second, x.Count, &f.Tenants)
+		s.queueSurvey(&second, x.Count, from, &f.Tenants)
 	}
 	s.queueRefill(&second, x, &f)
 	s.queueLoadDue(&second, due, &f.Events)
@@ -67,34 +70,6 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 		f.Err = s.send(ctx, &second)
 	}
 	return f
-}
-
-// tenantsOf is a recursive query's body that hops through an index from tenant to tenant.
-func tenantsOf(name, rows, at string) string {
-	return `
-		(SELECT tenant_id, ` + at + ` AS at FROM ` + rows + ` ORDER BY 1, 2 LIMIT 1)
-		UNION ALL
-		SELECT next.* FROM ` + name + ` t CROSS JOIN LATERAL (
-			SELECT tenant_id, ` + at + ` FROM ` + rows + ` AND tenant_id > t.tenant_id ORDER BY 1, 2 LIMIT 1) next`
-}
-
-var surveySQL = `
-	WITH RECURSIVE stored AS (` + tenantsOf("stored", `waybill.backlog WHERE consumer = $1::text`, "stored_at") + `
-	), scheduled AS (` + tenantsOf("scheduled", `waybill.parked WHERE owner = $1::text AND due_at > '-infinity'`, "due_at") + `
-	)
-	SELECT tenant_id, at, rows, coalesce(bytes, 0), false FROM stored CROSS JOIN LATERAL (
-		SELECT count(*) AS rows, sum(size) AS bytes FROM waybill.backlog
-		WHERE $2::bool AND consumer = $1::text AND tenant_id = stored.tenant_id) AS counted
-	UNION ALL
-	SELECT tenant_id, NULL, 0, 0, true FROM scheduled
-	WHERE at <= now() AND (SELECT true FROM waybill.parked WHERE owner = $1::text AND due_at <= now() ORDER BY due_at LIMIT 1)`
-
-// queueSurvey gives a tenant one entry for its backlog, and one for its due rows.
-func (s *Store) queueSurvey(batch *pgx.Batch, count bool, into *[]schedule.StoredTenant) {
-	batch.Queue(s.sql(surveySQL), s.config.Consumer, count).Query(pg.Into(into, func(row pgx.CollectableRow) (t schedule.StoredTenant, err error) {
-		err = row.Scan(&t.Name, pg.UTC(&t.Oldest), &t.Rows, &t.Bytes, &t.HasDue)
-		return t, err
-	}))
 }
 
 var searchSQL = `

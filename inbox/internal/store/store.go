@@ -49,6 +49,8 @@ type Store struct {
 	// own is set while the store has connections of its own.
 	own    atomic.Pointer[pgxpool.Pool]
 	server atomic.Pointer[Server]
+	// horizon belongs to [Store.Exchange], of which one runs at a time.
+	horizon horizon
 
 	// Every event needs these, so they are made once.
 	begin, claimNext, idleLimit string

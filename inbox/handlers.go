@@ -100,6 +100,7 @@ func WithTimeout(timeout time.Duration) HandlerOption {
 
 // WithConcurrency sets how many calls a [HandleExternal] handler makes at once
 // in each replica. The default is 64, or a part of [Config.Workers] if that is set.
+// To bound memory, a tenant's events of over 64 KiB run only about 4 MiB at a time.
 func WithConcurrency(calls int) HandlerOption {
 	if calls < 1 {
 		panic("inbox: WithConcurrency needs at least 1")

@@ -20,7 +20,7 @@ const (
 	// It adds no latency: the first byte ends the wait.
 	fetchWait = 500 * time.Millisecond
 	// Brokers exceed these limits only to send one batch that is larger.
-	fetchLimit          = 2 << 20 // shared among the leaders
+	fetchLimit          = 1 << 20 // shared among the leaders
 	partitionFetchLimit = 1 << 20
 	// unpackLimit is where decoding a reply stops; the rest is fetched again.
 	unpackLimit = 8 << 20

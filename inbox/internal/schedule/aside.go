@@ -16,7 +16,7 @@ const (
 	longBatch = patience / 2
 )
 
-// SetAside orders events to be stored in the backlog, all or none.
+// SetAside orders events to be stored in the backlog. After an error, any of them may be there.
 type SetAside struct {
 	Events []*Event
 	// Lease has the streams that are running here meanwhile.

@@ -15,7 +15,7 @@ const (
 	tidyDelay = 20 * time.Millisecond
 
 	// Loading stops while the queued events of one tenant, or of all, have so many bytes.
-	tenantBytes, totalBytes = 4 << 20, 16 << 20
+	tenantBytes, totalBytes = 2 << 20, 8 << 20
 	// One exchange is for so many tenants, and about so many streams or rows.
 	exchangeTenants, exchangeSize = 64, 1024
 )

@@ -84,6 +84,7 @@ func (s *Scheduler) fill(job *Job, r *readyList, room *room) bool {
 			s.dequeue(e)
 			e.phase, e.part, st.calling = running, p, job.isCall(e)
 			st.running++
+			r.share.countRunning(e, 1)
 			p.open++
 			job.Events = append(job.Events, e)
 			room.events, room.time = room.events-1, room.time-cost
@@ -112,7 +113,7 @@ func (j *Job) takes(e *Event, room *room, cost time.Duration) bool {
 		return true
 	}
 	first := j.Events[0]
-	fits := room.events > 0 && e.batch == j.Batch && e.Lane == first.Lane && e.Call == first.Call
+	fits := room.events > 0 && e.Bytes < largeEvent && e.batch == j.Batch && e.Lane == first.Lane && e.Call == first.Call
 	// The events behind a call come along in case it is not made. Otherwise they are handed back at once.
 	return fits && (first.Call || room.time >= cost)
 }

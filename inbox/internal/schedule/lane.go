@@ -8,6 +8,10 @@ import (
 // While new events wait for slots, retries get about one part in retryShare of the time.
 const retryShare = 10
 
+// Slots alone do not bound the memory of large events. A tenant starts no more
+// of them in a lane once those that it is running there have largeBytes.
+const largeEvent, largeBytes = 64 << 10, 4 << 20
+
 // Lane is a number of slots. A job holds one while it runs.
 type Lane struct {
 	Slots int
@@ -125,6 +129,8 @@ func (s *Scheduler) mayStart(r *readyList) bool {
 	l := r.lane
 	most := max(l.Slots-max(l.Slots/8, 1), 1)
 	switch {
+	case !r.share.hasRoomFor(r.first().queue[0]):
+		return false
 	case l.running >= l.Slots:
 		return r.share.running == 0 && !r.isTroubled()
 	case r.retries && l.troubled >= max(l.Slots/2, 1):

@@ -36,6 +36,7 @@ func (s *Scheduler) Report(now time.Time, e *Event, r Report) {
 	s.now = now
 	st := e.stream
 	st.running--
+	e.part.share.countRunning(e, -1)
 	s.measure(e.part, r)
 	e.part = nil
 

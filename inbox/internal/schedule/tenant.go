@@ -37,6 +37,8 @@ type share struct {
 	fresh, retries readyList
 	// running counts the jobs that are busy with its events.
 	running int
+	// runningLarge is the size of its large events that are running.
+	runningLarge int
 	// cost is the recent time in a slot for one of its events, or 0 if that is unknown.
 	cost time.Duration
 	// finishedAt is when one of its events was last done, and failed says that its handler failed.
@@ -47,6 +49,16 @@ type share struct {
 // isQuick reports whether the slots that the tenant takes will soon be free again.
 func (sh *share) isQuick(now time.Time) bool {
 	return sh.cost != 0 && sh.cost < patience/4 && now.Sub(sh.finishedAt) < patience
+}
+
+func (sh *share) hasRoomFor(e *Event) bool {
+	return e.Bytes < largeEvent || sh.runningLarge < largeBytes
+}
+
+func (sh *share) countRunning(e *Event, change int) {
+	if e.Bytes >= largeEvent {
+		sh.runningLarge += change * e.Bytes
+	}
 }
 
 // isTroubled reports whether its handlers are slow and then fail, as after a timeout.

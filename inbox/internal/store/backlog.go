@@ -51,19 +51,32 @@ type Stored struct {
 // SetAside stores events in the backlog, unless they are there, and leases the
 // given streams. It takes no position's lock, so it never waits for a handler.
 func (s *Store) SetAside(ctx context.Context, events []*work.Event, lease []uuid.UUID) (Stored, error) {
-	stored, err := s.setAside(ctx, events, lease)
-	switch {
-	case !pg.IsBadContent(err):
-		return stored, err
-	case len(events) == 1:
-		// The database cannot take the event's names. Its message can be stored all the same.
-		return s.setAside(ctx, []*work.Event{events[0].Unstorable(err)}, lease)
+	if len(events) <= 1 || bytesOf(events) <= storeBytes {
+		stored, err := s.setAside(ctx, events, lease)
+		switch {
+		case !pg.IsBadContent(err):
+			return stored, err
+		case len(events) == 1:
+			// The database cannot take the event's names. Its message can be stored all the same.
+			return s.setAside(ctx, []*work.Event{events[0].Unstorable(err)}, lease)
+		}
 	}
-	if stored, err = s.SetAside(ctx, events[:len(events)/2], lease); err != nil {
+	stored, err := s.SetAside(ctx, events[:len(events)/2], lease)
+	if err != nil {
 		return stored, err
 	}
 	rest, err := s.SetAside(ctx, events[len(events)/2:], nil)
 	return Stored{stored.Added + rest.Added, stored.Since}, err
+}
+
+// storeBytes is about the most that one statement stores. Sending it takes several times as much memory.
+const storeBytes = 1 << 20
+
+func bytesOf(events []*work.Event) (total int) {
+	for _, e := range events {
+		total += e.Bytes()
+	}
+	return total
 }
 
 func (s *Store) setAside(ctx context.Context, events []*work.Event, lease []uuid.UUID) (stored Stored, err error) {
@@ -120,7 +133,7 @@ func (s *Store) queueFinish(batch *pgx.Batch, places []Place) {
 }
 
 // loadBytes is about the most that one statement loads.
-const loadBytes = 4 << 20
+const loadBytes = 2 << 20
 
 // backlogFront selects the first $2 rows of each stream that the given query
 // returns. Of those past $3 bytes it tells only the stream.

@@ -4,6 +4,7 @@ package limits_test
 
 import (
 	"flag"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -47,7 +48,7 @@ func newSite(t *testing.T) *site {
 	s := &site{t: t, pool: pgtest.Connect(t, dsn), broker: broker, job: job{DSN: dsn, Brokers: broker.ListenAddrs()}}
 	require.NoError(t, outbox.Migrate(t.Context(), s.pool, outbox.DefaultSchema))
 	require.NoError(t, inbox.Migrate(t.Context(), s.pool, inbox.DefaultSchema))
-	pgtest.Exec(t, s.pool, `CREATE TABLE effects (event_id text)`)
+	pgtest.Exec(t, s.pool, `CREATE TABLE effects (event_id text, bytes int)`)
 	return s
 }
 
@@ -108,7 +109,7 @@ func (s *site) relay(what string, events int) int { return s.measure("relay, "+w
 
 func (s *site) consume(what string, events int) int {
 	j := s.job
-	j.Consume = int64(events)
+	j.Consumer, j.Acknowledge = true, int64(events)
 	return s.measure("consumer, "+what, events, j)
 }
 
@@ -126,6 +127,54 @@ func TestBacklogOfLargeEventsDrainsInBoundedMemory(t *testing.T) {
 	s.relay("large events", events)
 	s.consume("large events", events)
 	assert.Equal(t, events, s.count(`effects`))
+}
+
+// setAside has a consumer with slow handlers take all events off the broker, and then has a quick one apply them.
+func (s *site) setAside(what string, events, dataBytes int, j job) {
+	s.t.Helper()
+	s.job.run(s.t)
+	j.Consumer, j.Acknowledge = true, int64(events)
+	s.measure("consumer, setting aside "+what, events, j)
+	left := events - s.count(`effects`)
+	require.Greater(s.t, left, events/2, "the broker's events should have been set aside")
+	j.Acknowledge, j.Stall = 0, 0
+	s.measure("consumer, applying "+what, left, j)
+	assert.Equal(s.t, events, s.count(`effects`))
+	assert.Equal(s.t, events, s.count(fmt.Sprintf(`(SELECT DISTINCT event_id FROM effects WHERE bytes = %d) AS whole`, dataBytes-2)))
+}
+
+func TestBurstIsSetAsideInBoundedMemory(t *testing.T) {
+	t.Parallel()
+	for _, dataBytes := range []int{100, 2_000} {
+		what := fmt.Sprintf("a burst of %d bytes each", dataBytes)
+		t.Run(what, func(t *testing.T) {
+			s, events := newSite(t), sized(30_000, 200_000)
+			s.fill("order", events, events/5, dataBytes)
+			j := s.job
+			j.Stall = 20 * time.Millisecond
+			s.setAside(what, events, dataBytes, j)
+		})
+	}
+}
+
+func TestLargeEventsWaitBehindHangingHandlersInBoundedMemory(t *testing.T) {
+	t.Parallel()
+	const events, dataBytes = 130, 900_000
+	for name, c := range map[string]struct {
+		streams int
+		outside bool
+	}{
+		"one stream":                      {streams: 1},
+		"an outside call for each stream": {streams: events, outside: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			s.fill("order", events, c.streams, dataBytes)
+			j := s.job
+			j.Stall, j.Outside = time.Hour, c.outside
+			s.setAside("large events", events, dataBytes, j)
+		})
+	}
 }
 
 // passStuckStream has one process deal with other streams, then one park a stream's events, then one deal with other

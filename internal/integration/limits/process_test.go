@@ -1,8 +1,8 @@
 //go:build linux
 
 // Package limits_test holds relays and consumers to their memory limit. Each runs as a process of its own, whose peak
-// is read from /proc. By default, and so in CI, the backlog is 50,000 events, and 10,000 wait behind a stuck stream or
-// for a missing topic. The full sizes are five million, a million and 100,000, and take minutes:
+// is read from /proc. By default, and so in CI, the backlog is 50,000 events, a burst is 30,000, and 10,000 wait
+// behind a stuck stream or for a missing topic. The full sizes are five million, 200,000, a million and 100,000:
 //
 //	go test -C internal/integration ./limits -v -timeout 1h -full
 package limits_test
@@ -57,8 +57,14 @@ func TestMain(m *testing.M) {
 type job struct {
 	DSN     string
 	Brokers []string
-	// Consume is how many messages a consumer acknowledges. With 0 the process is a relay, and passes the whole log.
-	Consume int64
+	// Consumer makes the process a consumer. Otherwise it is a relay, and passes the whole log.
+	Consumer bool
+	// Acknowledge is how many messages the consumer acknowledges. It then works off whatever it has set aside.
+	Acknowledge int64
+	// Stall is how long each handler takes. Such a consumer stops with its last acknowledgement.
+	Stall time.Duration
+	// Outside makes the handler an external one.
+	Outside bool
 	// Unpark keeps a relay running until nothing is parked.
 	Unpark bool
 }
@@ -111,8 +117,8 @@ func work(encoded string) error {
 	defer broker.Close()
 
 	began := time.Now()
-	if j.Consume > 0 {
-		err = consume(ctx, pool, &countdown{Subscriber: broker, messages: j.Consume, done: done})
+	if j.Consumer {
+		err = j.consume(ctx, pool, broker, done)
 	} else {
 		err = relay(ctx, pool, broker, j.Unpark, done)
 	}
@@ -134,29 +140,70 @@ func relay(ctx context.Context, pool *pgxpool.Pool, publisher bus.Publisher, unp
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return r.Run(ctx) })
-	group.Go(func() (err error) {
+	group.Go(func() error {
 		defer done()
-		for passed := false; !passed && err == nil && retry.Sleep(ctx, 50*time.Millisecond); {
-			err = pool.QueryRow(ctx, finished).Scan(&passed)
-		}
-		return err
+		return awaitTrue(ctx, pool, finished)
 	})
 	return group.Wait()
 }
 
-func consume(ctx context.Context, pool *pgxpool.Pool, subscriber bus.Subscriber) error {
+func awaitTrue(ctx context.Context, pool *pgxpool.Pool, sql string) (err error) {
+	for holds := false; !holds && err == nil && retry.Sleep(ctx, 50*time.Millisecond); {
+		err = pool.QueryRow(ctx, sql).Scan(&holds)
+	}
+	return err
+}
+
+func (j job) consume(ctx context.Context, pool *pgxpool.Pool, broker bus.Subscriber, done func()) error {
 	consumer, err := inbox.NewConsumer(pool, inbox.Config{Name: "ledger"})
 	if err != nil {
 		return err
 	}
-	inbox.HandleQueued(consumer, noted, func(_ context.Context, b *pgx.Batch, e envelope.DomainEvent[string]) error {
-		if e.AggregateID == stuck {
-			return inbox.Permanent(errors.New("this stream is stuck"))
+	const effect = `INSERT INTO effects VALUES ($1::text, $2::int)`
+	// A handler that stalls holds on to its event, and gives up when the job is done.
+	stall := func(e envelope.DomainEvent[string]) error {
+		if j.Stall > 0 && !retry.Sleep(ctx, j.Stall) {
+			return inbox.Transient(fmt.Errorf("gave up on %d bytes", len(e.Data)))
 		}
-		b.Queue(`INSERT INTO effects VALUES ($1::text)`, e.EventID)
 		return nil
+	}
+	if j.Outside {
+		inbox.HandleExternal(consumer, noted, func(ctx context.Context, _ string, e envelope.DomainEvent[string]) error {
+			if err := stall(e); err != nil {
+				return err
+			}
+			_, err := pool.Exec(ctx, effect, e.EventID, len(e.Data))
+			return err
+		})
+	} else {
+		inbox.HandleQueued(consumer, noted, func(_ context.Context, b *pgx.Batch, e envelope.DomainEvent[string]) error {
+			if e.AggregateID == stuck {
+				return inbox.Permanent(errors.New("this stream is stuck"))
+			}
+			b.Queue(effect, e.EventID, len(e.Data))
+			return stall(e)
+		})
+	}
+
+	acknowledged, allAcknowledged := context.WithCancel(ctx)
+	defer allAcknowledged()
+	group, running := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		defer done()
+		return consumer.Run(running, &countdown{Subscriber: broker, messages: j.Acknowledge, done: allAcknowledged})
 	})
-	return consumer.Run(ctx, subscriber)
+	group.Go(func() error {
+		defer done()
+		if j.Acknowledge > 0 {
+			<-acknowledged.Done()
+		}
+		if j.Stall > 0 {
+			return nil
+		}
+		return awaitTrue(running, pool, `
+			SELECT NOT EXISTS (SELECT FROM waybill.backlog) AND NOT EXISTS (SELECT FROM waybill.parked WHERE owner = 'ledger' AND due_at IS NOT NULL)`)
+	})
+	return group.Wait()
 }
 
 // countdown calls done once it has acknowledged so many messages.

@@ -46,6 +46,8 @@ type site struct {
 	broker string
 	flags  []string
 
+	isUpgraded bool
+
 	// These connect as the superuser.
 	producerDB, consumerDB string
 	producer, consumer     *pgxpool.Pool
@@ -137,6 +139,7 @@ func (s *site) migrate(b build) {
 		output, code := s.waybill(b, s.as("owner", part[1]), "migrate", part[0])
 		require.Zero(s.t, code, output)
 	}
+	s.isUpgraded = s.isUpgraded || b == s.today
 }
 
 // What a handler can be made to do with an event, until heal.
@@ -180,6 +183,9 @@ func (s *site) awaitEnd(ids ...string) {
 	s.t.Helper()
 	s.await(slices.Sorted(slices.Values(ids)), `SELECT event_id FROM waybill.receipts WHERE result = 'applied' ORDER BY event_id`)
 	s.await(nil, `SELECT event_id || ' ' || cause FROM waybill.parked WHERE closed_at IS NULL`)
+	if s.isUpgraded {
+		s.await(nil, `SELECT event_id FROM waybill.backlog`)
+	}
 	s.awaitEffects(ids...)
 }
 
@@ -204,5 +210,8 @@ func (s *site) outliveTheDead() {
 	pgtest.Exec(s.t, s.consumer, `
 		UPDATE waybill.replicas SET seen_at = seen_at - interval '1 hour';
 		UPDATE waybill.parked SET due_at = now() WHERE cause = 'RUNNING' AND closed_at IS NULL`)
+	if s.isUpgraded {
+		pgtest.Exec(s.t, s.consumer, `UPDATE waybill.runs SET expires_at = now(); UPDATE waybill.leases SET expires_at = now()`)
+	}
 	pgtest.Exec(s.t, s.producer, `UPDATE waybill.lease SET expires_at = '-infinity'`)
 }

@@ -28,6 +28,13 @@ func TestUpgrade(t *testing.T) {
 	add("today's build finishes what the release stored", finishesWhatTheReleaseStored, throughNATS, noBroker)
 	add("the builds work side by side", workSideBySide, throughNATS, noBroker, noBrokerApart)
 	add("today's build waits for the release's outside call", waitsForTheReleasesOutsideCall, throughNATS, noBroker)
+	add("the release repeats no outside call that is running", repeatsNoRunningCall, throughNATS, noBroker)
+	for _, kind := range []string{"book", "mail"} {
+		add("the release passes nothing set aside/StartAtFirstSeen/"+kind, passesNothingSetAside(kind, "-first-seen"), throughNATS, noBroker)
+		add("the release passes nothing set aside/NewestWins/"+kind, passesNothingSetAside(kind, "-newest-wins"), throughNATS)
+	}
+	add("a rollback after a stop loses nothing", rollsBack((*replica).stop), throughNATS, noBroker)
+	add("a rollback after a kill loses nothing", rollsBack((*replica).kill), throughNATS, noBrokerApart)
 	add("a deploy moves to a broker", movesToABroker, noBroker, noBrokerApart)
 	add("the release prunes nothing that a consumer lacks", prunesNothingThatAConsumerLacks, noBrokerApart)
 	add("a new consumer gets everything while the release relays", feedsANewConsumerBesideTheRelease, noBroker, noBrokerApart)

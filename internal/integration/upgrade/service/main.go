@@ -151,7 +151,7 @@ func start(ctx context.Context, run func(context.Context) error) (stop func()) {
 	return func() { cancel(); running.Wait() }
 }
 
-// append takes IDs such as "mail-a1": the kind of handler, the rest of the aggregate, and a number.
+// append takes IDs such as "mail-a1": the kind of handler, the rest of the aggregate, and a number. A "loose" one has no sequence.
 func (s *service) append(ctx context.Context, ids []string) error {
 	drafts := make([]envelope.Draft, len(ids))
 	for i, id := range ids {
@@ -161,6 +161,7 @@ func (s *service) append(ctx context.Context, ids []string) error {
 		}
 		drafts[i] = definition.New(envelope.Key{Tenant: "tn-a", Aggregate: strings.TrimRight(id, "0123456789")}, id+` é%"\`)
 		drafts[i].EventID, drafts[i].Metadata = id, map[string]string{"note": "ü%20" + id}
+		drafts[i].Unsequenced = strings.Contains(id, "-loose")
 	}
 	return pgx.BeginFunc(ctx, s.producer, func(tx pgx.Tx) error {
 		_, err := s.writer.Append(ctx, tx, drafts...)

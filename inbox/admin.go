@@ -212,13 +212,13 @@ func (a *Admin) Drop(ctx context.Context, decision deadletter.Decision, consumer
 		}
 		return a.gate.Record(ctx, tx, entry, audit.Requested)
 	})
-	for _, rows := range [][2]string{
-		// The events go before the receipts that keep them from taking effect again.
-		{"backlog", "consumer"}, {"parked", "owner"}, {"receipts", "consumer"}, {"positions", "consumer"},
-		{"runs", "consumer"}, {"leases", "consumer"}, {"pauses", "consumer"}, {"replicas", "consumer"},
-	} {
+	// The events go before the receipts that keep them from taking effect again.
+	if err == nil {
+		err = parked.DeleteAllOf(ctx, a.gate.Pool, a.gate.Schema, consumer)
+	}
+	for _, table := range []string{"backlog", "receipts", "positions", "runs", "leases", "pauses", "replicas"} {
 		if err == nil {
-			err = a.deleteAll(ctx, "waybill."+rows[0], rows[1], consumer)
+			err = pg.DeleteAll(ctx, a.gate.Pool, a.sql("waybill."+table), "consumer", consumer)
 		}
 	}
 	if err != nil {
@@ -243,21 +243,6 @@ func (a *Admin) requireStopped(ctx context.Context, tx pgx.Tx, consumer string) 
 		consumer, pg.Timeout).Scan(&running)
 	if running {
 		return fmt.Errorf("consumer %q is running: stop all its replicas first", consumer)
-	}
-	return err
-}
-
-// deleteAll goes through a table a range of pages at a time, which is one pass
-// in short transactions, with no index needed.
-func (a *Admin) deleteAll(ctx context.Context, table, column, value string) error {
-	const pagesAtOnce = 256
-	var pages int64
-	err := a.gate.Pool.QueryRow(ctx, a.sql(`SELECT pg_relation_size('`+table+`') / current_setting('block_size')::int8`)).Scan(&pages)
-	for page := int64(0); page < pages && err == nil; page += pagesAtOnce {
-		batch := &pgx.Batch{}
-		batch.Queue(a.sql(`DELETE FROM `+table+` WHERE ctid >= $1::text::tid AND ctid < $2::text::tid AND `+column+` || '' = $3::text`),
-			fmt.Sprintf("(%d,0)", page), fmt.Sprintf("(%d,0)", page+pagesAtOnce), value)
-		err = pg.Send(ctx, a.gate.Pool, batch)
 	}
 	return err
 }

@@ -7,17 +7,19 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/envelope"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/pgtest"
 )
 
 func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 	w := newWorld(t)
-	pool := pgtest.Pool(t, poolOf(1))
-	tables := []string{"parked", "receipts", "positions", "erasures"}
+	pool := pgtest.Pool(t, poolOf(1), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["application_name"] = w.schema })
+	tables := []string{"parked", "receipts", "positions", "erasures", "backlog", "leases", "runs"}
 	for _, table := range tables {
 		w.exec(`ALTER TABLE $.` + table + ` SET (autovacuum_enabled = off); ANALYZE $.` + table)
 	}
@@ -27,13 +29,18 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 		}
 		return nil
 	})
+	inbox.HandleExternal(c, envelope.Define[order]("orders", "OrderAccepted", 2), func(context.Context, string, orderEvent) error { return nil })
+	direct := inbox.NewDirect(c)
+	stop := w.start(c, direct)
 	exercise := func(round int) {
 		tenant := fmt.Sprint("tn-", round)
+		w.publish(direct, msg(tenant+"/stored#1", withVersion(2)), msg(tenant+"/stored#2"))
 		messages := grid(tenant, 3, 3)
 		w.apply(c, slices.Concat(messages[3:], grid(tenant, 1, 1))...)
 		w.apply(c, messages...)
 		w.apply(c, msg(tenant+"/fast#1"))
 		w.drain(c)
+		w.await(10, `$.effects WHERE starts_with(event_id, $1::text)`, tenant+"/")
 	}
 	for round := range 8 { // the server settles on a generic plan after five runs
 		exercise(round)
@@ -45,6 +52,10 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 		SELECT gen_random_uuid(), 1, 'fulfillment', 's', 't', 'filler', n FROM generate_series(1, %[1]d) n;
 		INSERT INTO $.receipts (line, sequence, appended_at, event_id, consumer, tenant_id, source, digest, result)
 		SELECT gen_random_uuid(), 1, now(), n, 'fulfillment', 'filler', 's', '', 'applied' FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.backlog (stream, turn, id, size, event_version, closes_stream, consumer, tenant_id, source, topic, aggregate_id, event_id, event_type, digest)
+		SELECT gen_random_uuid(), 1, gen_random_uuid(), 1, 1, false, 'other', 'filler', 's', 't', n, n, 'T', '' FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.leases SELECT gen_random_uuid(), gen_random_uuid(), now() + interval '1 hour', 'other' FROM generate_series(1, %[1]d);
+		INSERT INTO $.runs SELECT gen_random_uuid(), gen_random_uuid(), gen_random_uuid(), now(), 1, 'other', 'filler' FROM generate_series(1, %[1]d);
 		INSERT INTO $.erasures SELECT 'filler', n, now() FROM generate_series(1, %[1]d) n;
 		INSERT INTO $.parked (id, owner, state, cause, due_at, line, turn, source, topic, tenant_id, aggregate_id, sequence, closes_stream,
 			event_id, event_type, event_version, trace_id, digest, expected_sequence, attempts, deferrals, crashes, history)
@@ -54,8 +65,10 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 	exercise(100)
 	// A backend reports its counts when it ends, at the latest.
 	before := w.count(`$.effects`)
-	require.Equal(t, 9*9, before)
+	require.Equal(t, 9*10, before)
+	stop()
 	pool.Close()
+	w.await(0, `pg_stat_activity WHERE application_name = $1::text`, w.schema)
 	const inSchema = ` WHERE schemaname = $1::text AND relname = ANY ($2::text[])`
 	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'effects' AND n_tup_ins >= $2::int`, w.schema, before)
 	assert.Empty(t, w.texts(`

@@ -1,14 +1,23 @@
 package parked
 
 import (
+	"context"
+
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/schema"
 )
 
-// These are a consumer's steps, besides [Change]. Each makes rows due, so that
+// These are a consumer's steps, besides [Change]. A wake makes rows due, so that
 // the consumer looks at them again.
+
+// DeleteAllOf deletes the rows of a consumer that is dropped.
+func DeleteAllOf(ctx context.Context, pool *pgxpool.Pool, s *schema.Schema, consumer string) error {
+	return pg.DeleteAll(ctx, pool, s.SQL("waybill.parked"), "owner", consumer)
+}
 
 // QueueWake is for a locked stream whose position, or the front of whose line,
 // has changed. It wakes the rows that the position has passed, a waived one

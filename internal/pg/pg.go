@@ -4,6 +4,7 @@ package pg
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -126,4 +127,19 @@ func Collect[T any](ctx context.Context, pool *pgxpool.Pool, scan pgx.RowToFunc[
 	})
 	err := Send(ctx, pool, batch)
 	return all, err
+}
+
+// DeleteAll deletes the rows that have a value in a column. It goes through the table a
+// range of pages at a time, which is one pass in short transactions, with no index needed.
+func DeleteAll(ctx context.Context, pool *pgxpool.Pool, table, column, value string) error {
+	const pagesAtOnce = 256
+	var pages int64
+	err := pool.QueryRow(ctx, `SELECT pg_relation_size($1::text::regclass) / current_setting('block_size')::int8`, table).Scan(&pages)
+	for page := int64(0); page < pages && err == nil; page += pagesAtOnce {
+		batch := &pgx.Batch{}
+		batch.Queue(`DELETE FROM `+table+` WHERE ctid >= $1::text::tid AND ctid < $2::text::tid AND `+column+` || '' = $3::text`,
+			fmt.Sprintf("(%d,0)", page), fmt.Sprintf("(%d,0)", page+pagesAtOnce), value)
+		err = Send(ctx, pool, batch)
+	}
+	return err
 }

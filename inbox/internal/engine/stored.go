@@ -108,7 +108,7 @@ func (g *Engine) exchange(in *shift, order *schedule.Exchange) {
 	g.config.Observer.Warn(in.stop, "load stored events", fetched.Err)
 	for _, l := range fetched.Events {
 		e := &newItem(l.Event, l.Place, true).Event
-		if l.InBacklog() {
+		if l.Place.InBacklog() {
 			fetched.Backlog = append(fetched.Backlog, e)
 		} else {
 			fetched.Parked = append(fetched.Parked, e)

@@ -195,7 +195,7 @@ func (p *pipeline) trip(ctx context.Context, last *pgx.QueuedQuery) pgx.BatchRes
 	own := p.pending
 	batch := &pgx.Batch{QueuedQueries: own}
 	if last != nil {
-		batch.QueuedQueries = append(own, last)
+		batch.QueuedQueries = append(batch.QueuedQueries, last)
 	}
 	p.pending, p.timeout, p.err = nil, 0, errCutShort
 	p.stopTimer()

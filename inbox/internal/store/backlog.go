@@ -17,8 +17,8 @@ import (
 
 // Loaded is an event, and where it is stored.
 type Loaded struct {
-	*work.Event
-	Place
+	Event *work.Event
+	Place Place
 }
 
 // Place is the row of a stored event.
@@ -151,22 +151,23 @@ func backlogFront(streams string) string {
 func (s *Store) scanBacklog(row pgx.CollectableRow) (Loaded, error) {
 	var (
 		l            Loaded
+		at           = &l.Place
 		erased       = parked.Row{Owner: s.config.Consumer}
 		h            = &erased.Header
 		fits         bool
 		message      *string
 		digest, body []byte
 	)
-	err := row.Scan((*[16]byte)(&l.Place.Stream), &fits, &l.turn, (*[16]byte)(&l.id), &l.server, &l.Tenant, &h.Source, &h.Topic, &h.AggregateID,
+	err := row.Scan((*[16]byte)(&at.Stream), &fits, &at.turn, (*[16]byte)(&at.id), &at.server, &at.Tenant, &h.Source, &h.Topic, &h.AggregateID,
 		&h.EventID, &h.EventType, &h.EventVersion, &h.ClosesStream, pg.UTC(&h.AppendedAt), &digest, &message, &body)
 	if err != nil || !fits {
 		return l, err
 	}
 	if message == nil {
-		erased.ID, h.TenantID, h.AggregateSequence = l.id, l.Tenant, l.turn
+		erased.ID, h.TenantID, h.AggregateSequence = at.id, at.Tenant, at.turn
 		copy(erased.Digest[:], digest)
 		l.Event = s.config.Reader.FromRow(&erased)
-		l.Row = nil // it only lent its columns
+		l.Event.Row = nil // it only lent its columns
 		return l, nil
 	}
 	parsed, err := escaped.ParseMessage(*message, body)

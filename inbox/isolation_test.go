@@ -113,6 +113,19 @@ func TestASlowStreamHoldsUpNoOther(t *testing.T) {
 	})
 }
 
+func TestAnOccasionalSlowHandlerIsNotCutShort(t *testing.T) {
+	w := newWorld(t)
+	var runs atomic.Int32
+	w.apply(w.consumer(inbox.Config{}, func(ctx context.Context, tx pgx.Tx, e orderEvent) (err error) {
+		if runs.Add(1); e.AggregateID == "o50" {
+			_, err = tx.Exec(ctx, `SELECT pg_sleep(1.2)`)
+		}
+		return err
+	}), grid("tn-a", 100, 1)...)
+	w.requireOrder(100)
+	assert.EqualValues(t, 100, runs.Load())
+}
+
 func TestEventsBehindOneThatWaitsForALockRunElsewhere(t *testing.T) {
 	for _, kind := range []string{"Handle", "HandleQueued"} {
 		t.Run(kind, func(t *testing.T) {

@@ -107,9 +107,8 @@ func TestF23_ShutdownSpendsNoAttempt(t *testing.T) {
 				stop := w.run(c, broker)
 				<-entered
 				stop()
-				w.exec(`UPDATE $.parked SET due_at = now()`)
 			}
-			assert.Zero(t, w.count(`$.parked WHERE attempts > 0 OR state = 'quarantined'`))
+			assert.Zero(t, w.count(`$.parked`)+w.count(`$.runs`))
 			w.run(w.consumer(inbox.Config{}), broker)
 			w.await(1, `$.effects`)
 		})

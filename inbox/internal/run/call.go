@@ -52,8 +52,14 @@ func (j *job) call(stream []*work.Event) {
 		// The call is still running, so its record must keep others off until it expires.
 		j.report(stream[:1], schedule.Report{Status: schedule.Broken, Err: j.ctx.Err()})
 		return
+	case e.Row == nil:
+		// A shutdown is no failure of the event's, so it makes no letter.
+		j.endRuns(stream[:1])
+		e.Run = nil
+		j.report(stream[:1], again)
+		return
 	default:
-		e.Run.Err = work.Mark(err, work.Transient, 0) // a shutdown spends no attempt
+		e.Run.Err = work.Mark(err, work.Transient, 0) // nor does it spend an attempt
 	}
 	j.record(stream[:1])
 }

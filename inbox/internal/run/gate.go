@@ -67,8 +67,12 @@ func (j *job) guarded(events []*work.Event, fn func()) {
 			return
 		}
 		fn()
-		ctx, cancel := retry.WithGrace(j.ctx, time.Second)
-		defer cancel()
-		j.runner.Observer.Warn(j.ctx, "record the end of a run", store.EndRuns(ctx, events))
+		j.endRuns(events)
 	})
+}
+
+func (j *job) endRuns(events []*work.Event) {
+	ctx, cancel := retry.WithGrace(j.ctx, time.Second)
+	defer cancel()
+	j.runner.Observer.Warn(j.ctx, "record the end of a run", j.runner.Store.EndRuns(ctx, events))
 }

@@ -10,7 +10,7 @@ import (
 const (
 	paceWindow = 5 * patience
 	// burstPace is too slow if one of several tenants has most of the batch, and slowPace is too slow in any case.
-	burstPace = 300 * time.Microsecond
+	burstPace = 150 * time.Microsecond
 	slowPace  = 700 * time.Microsecond
 	// Less work than longBatch is no sign that more waits with the broker.
 	longBatch = patience / 2

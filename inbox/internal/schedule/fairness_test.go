@@ -139,6 +139,19 @@ func TestABurstIsSetAsideSoThatOthersAreReached(t *testing.T) {
 	}
 }
 
+func TestABurstOfQuickerEventsIsSetAsideOnlyIfThereAreOtherTenants(t *testing.T) {
+	for _, hasOthers := range []bool{false, true} {
+		p := onDefaults(t)
+		if hasOthers {
+			p.trickle("other", quick, second)
+		}
+		p.sendMany("burst", 20_000, 1000, handler{takes: ms})
+		if p.finish(); p.stores > 0 != hasOthers {
+			t.Errorf("with other tenants: %v; orders to set aside: %d", hasOthers, p.stores)
+		}
+	}
+}
+
 func TestAfterABurstSteadyTrafficIsNotSetAside(t *testing.T) {
 	p := onDefaults(t)
 	p.sendMany("a", 3000, 3000, handler{takes: 5 * ms})

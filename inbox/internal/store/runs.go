@@ -53,7 +53,7 @@ func (s *Store) BeginRuns(ctx context.Context, events []*work.Event) error {
 	return s.send(ctx, batch)
 }
 
-// EndRuns deletes what [Store.BeginRuns] or [Store.BeginSuspectRun] recorded.
+// EndRuns deletes this replica's records of runs that have ended with no outcome to commit.
 func (s *Store) EndRuns(ctx context.Context, events []*work.Event) error {
 	batch, c := &pgx.Batch{}, columnsOf(events)
 	batch.Queue(`SELECT ` + hastily + `, ` + planOnce)

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -63,7 +63,7 @@ func TestRefusalsRevealNothing(t *testing.T) {
 	s.DeliverMessages(bus.Message{Topic: "orders", Body: []byte("junk")})
 	ownerless := s.LetterID("")
 
-	for _, id := range []string{theirs, ownerless, uuid.NewString(), "no\x00uuid"} {
+	for _, id := range []string{theirs, ownerless, uuid.New().String(), "no\x00uuid"} {
 		for _, err := range []error{
 			errorOf(s.Registry.Evidence(ctx, bob, id)),
 			errorOf(s.Registry.Replay(ctx, by(bob), id)),
@@ -85,7 +85,7 @@ func TestRefusalsRevealNothing(t *testing.T) {
 		assert.Equal(t, "(withheld)", entry.Actor+entry.Reason+entry.Subject+entry.DatabaseRole)
 	}
 
-	assert.ErrorIs(t, errorOf(s.Registry.Evidence(ctx, operator, uuid.NewString())), deadletter.ErrNotFound)
+	assert.ErrorIs(t, errorOf(s.Registry.Evidence(ctx, operator, uuid.New().String())), deadletter.ErrNotFound)
 	assert.ErrorIs(t, errorOf(s.Registry.Replay(ctx, by(operator), "nonsense")), deadletter.ErrNotFound)
 	assert.Equal(t, deadletter.Malformed, evidence(t, s, strings.ToUpper(ownerless)).Cause)
 }

@@ -175,9 +175,10 @@ func TestAReplacementCharacterThatWasSentIsKept(t *testing.T) {
 func TestAPlainCloudEventIsAnUnsequencedStreamOfItsOwn(t *testing.T) {
 	t.Parallel()
 	body := `{"specversion":"1.0","id":"e1","source":"/shop","type":"Ping","datacontenttype":"text/plain","data":"hi\n"}`
-	requireSame(t, envelope.Event{Data: []byte("hi\n"), Header: envelope.Header{
+	requireSame(t, envelope.Event{
+		Data:    []byte("hi\n"),
 		EventID: "e1", EventType: "Ping", EventVersion: 1, Source: "/shop", Topic: "pings", AggregateID: "e1", ContentType: "text/plain",
-	}}, decode(t, binary, bus.Message{Topic: "pings", Body: []byte(body)}))
+	}, decode(t, binary, bus.Message{Topic: "pings", Body: []byte(body)}))
 }
 
 func TestASequenceWithoutASubjectGetsNoStream(t *testing.T) {

@@ -74,7 +74,7 @@ func TestAnAppendRefusesTextThatItWouldAlter(t *testing.T) {
 	t.Parallel()
 	const latin1 = "M\xfcller"
 	for _, err := range []error{
-		sealError(t, &invoice{order: order{OrderID: latin1}}), sealError(t, invoice{Lines: []order{{OrderID: latin1}}}),
+		sealError(t, &invoice{OrderID: latin1}), sealError(t, invoice{Lines: []order{{OrderID: latin1}}}),
 		sealError(t, map[string]int{latin1: 1}), sealError(t, []any{nil, latin1}), sealError(t, json.RawMessage(`"`+latin1+`"`)),
 	} {
 		requireField(t, err, "data")

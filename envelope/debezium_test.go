@@ -31,13 +31,14 @@ func TestDebeziumReadsARow(t *testing.T) {
 	message, _ := routed(t)
 	appendedAt, err := time.Parse(time.RFC3339, message.Headers["ce_appendedat"])
 	require.NoError(t, err)
-	want := envelope.Event{Data: []byte(`{ "b":1, "a":123456789012345678901234567890, "b":"\u0000" }`), Header: envelope.Header{
+	want := envelope.Event{
+		Data:    []byte(`{ "b":1, "a":123456789012345678901234567890, "b":"\u0000" }`),
 		EventID: message.Headers["id"], EventType: "OrderNoted", EventVersion: 3, Source: "order-service", Topic: "orders",
 		TenantID: "tn-ä", AggregateID: "007", AggregateSequence: 1, ContentType: "application/json",
 		OccurredAt: time.Date(1969, 3, 3, 15, 6, 7, 123456000, time.UTC), AppendedAt: appendedAt,
 		TraceID: traceID, TraceParent: traceParent, TraceState: "a=b", CorrelationID: "cart-9", CausationID: "evt-0",
 		Metadata: map[string]string{"Actor": "Zoë <\"z\">\n"},
-	}}
+	}
 	requireSame(t, want, decode(t, debezium, message))
 	requireSame(t, want, decode(t, debezium, renamed(message, strings.ToUpper)))
 

@@ -5,8 +5,8 @@ import (
 	"context"
 	"maps"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 )
@@ -66,7 +66,7 @@ func (d Draft) Seal(ctx context.Context, source, defaultTenant string) (Event, e
 		CorrelationID: d.CorrelationID, CausationID: d.CausationID, Metadata: maps.Clone(d.Metadata),
 	}
 	if h.EventID == "" {
-		h.EventID = uuid.Must(uuid.NewV7()).String() // crypto/rand does not fail
+		h.EventID = uuid.NewV7().String()
 	}
 	if h.OccurredAt.IsZero() {
 		h.OccurredAt = instant(time.Now())

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.opentelemetry.io/otel/propagation"
@@ -40,7 +40,7 @@ func TestSealFillsInDefaults(t *testing.T) {
 	event := seal(t, t.Context(), draft)
 	draft.Metadata["a"] = "after"
 
-	assert.Equal(t, uuid.Version(7), uuid.MustParse(event.EventID).Version())
+	assert.EqualValues(t, 7, uuid.MustParse(event.EventID)[6]>>4, "the version")
 	assert.False(t, event.OccurredAt.IsZero())
 	assert.Equal(t, envelope.Stream{Source: "order-service", Topic: "orders", Tenant: "tn-default", Aggregate: "ord-701"}, event.Stream())
 	assert.Equal(t, plain().Data, event.Data)

@@ -86,12 +86,12 @@ type Event struct {
 
 // Marker returns the marker that stands in for e. It has none of e's content.
 func (e Event) Marker() Event {
-	return Event{Header: Header{
+	return Event{
 		EventID: e.EventID, EventType: MarkerType, EventVersion: 1,
 		Source: e.Source, Topic: e.Topic, TenantID: e.TenantID, AggregateID: e.AggregateID,
 		AggregateSequence: e.AggregateSequence, ClosesStream: e.ClosesStream,
 		OccurredAt: e.AppendedAt, AppendedAt: e.AppendedAt,
-	}}
+	}
 }
 
 // Digest tells a true copy of an event from an altered one.

@@ -35,14 +35,12 @@ var (
 // plain is an event as most appends make it.
 func plain() envelope.Event {
 	return envelope.Event{
-		Header: envelope.Header{
-			EventID: "0195a1b2-7c3d-7e4f-8a5b-6c7d8e9f0a1b", EventType: "OrderAccepted", EventVersion: 2,
-			Source: "order-service", Topic: "orders", TenantID: "tn-a", AggregateID: "ord-701", AggregateSequence: 7,
-			OccurredAt:  time.Date(2026, 3, 4, 5, 6, 7, 123456000, time.UTC),
-			AppendedAt:  time.Date(2026, 3, 4, 5, 6, 8, 0, time.UTC),
-			ContentType: "application/json",
-		},
-		Data: []byte(`{"orderId":"ord-701","cents":1250}`),
+		EventID: "0195a1b2-7c3d-7e4f-8a5b-6c7d8e9f0a1b", EventType: "OrderAccepted", EventVersion: 2,
+		Source: "order-service", Topic: "orders", TenantID: "tn-a", AggregateID: "ord-701", AggregateSequence: 7,
+		OccurredAt:  time.Date(2026, 3, 4, 5, 6, 7, 123456000, time.UTC),
+		AppendedAt:  time.Date(2026, 3, 4, 5, 6, 8, 0, time.UTC),
+		ContentType: "application/json",
+		Data:        []byte(`{"orderId":"ord-701","cents":1250}`),
 	}
 }
 
@@ -100,13 +98,14 @@ func validEvents() *rapid.Generator[envelope.Event] {
 		rapid.StringOf(rapid.Rune().Filter(func(r rune) bool { return r != 0 })), 1, 4)
 
 	return rapid.Custom(func(t *rapid.T) envelope.Event {
-		e := envelope.Event{Data: data.Draw(t, "data"), Header: envelope.Header{
+		e := envelope.Event{
+			Data:              data.Draw(t, "data"),
 			EventVersion:      rapid.IntRange(1, math.MaxInt32).Draw(t, "version"),
 			AggregateSequence: rapid.Int64Range(0, math.MaxInt64-1).Draw(t, "sequence"),
 			ClosesStream:      rapid.Bool().Draw(t, "closes"),
 			OccurredAt:        instant.Draw(t, "occurred"), AppendedAt: instant.Draw(t, "appended"),
 			ContentType: rapid.SampledFrom([]string{"", "application/json", "application/x+JSON; a=b", "text/plain", "application/protobuf"}).Draw(t, "contentType"),
-		}}
+		}
 		for _, field := range []*string{&e.EventID, &e.EventType, &e.Source, &e.Topic, &e.AggregateID} {
 			*field = identifier.Draw(t, "identifier")
 		}

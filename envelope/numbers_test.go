@@ -33,9 +33,9 @@ func TestANumberInTheDataMayBeAString(t *testing.T) {
 	got, err := envelope.JSON[invoice]{}.Unmarshal(envelope.Header{}, data)
 	require.NoError(t, err)
 	assert.Equal(t, invoice{
-		order: order{OrderID: "42", Cents: 9007199254740993}, Lines: []order{{Cents: -1}, {Cents: 2}},
+		OrderID: "42", Cents: 9007199254740993, Lines: []order{{Cents: -1}, {Cents: 2}},
 		Rates: map[string]*float64{"eur": new(1.5)}, Pair: [2]uint8{1, 2}, Quoted: 3, Level: slog.LevelWarn,
-		Raw: json.RawMessage(`{ "b":"1","a":"2" }`), Parent: &invoice{order: order{Cents: 4}, Lines: []order{}},
+		Raw: json.RawMessage(`{ "b":"1","a":"2" }`), Parent: &invoice{Cents: 4, Lines: []order{}},
 	}, got)
 	assert.Equal(t, []byte(invoiceWithStrings), data, "the bytes must not change") //nolint:testifylint // JSONEq would overlook a change
 }

@@ -21,10 +21,11 @@ func watermillMessage() bus.Message {
 
 func TestWatermillReadsWhatAWatermillServiceWrites(t *testing.T) {
 	t.Parallel()
-	want := envelope.Event{Data: []byte(`{}`), Header: envelope.Header{
+	want := envelope.Event{
+		Data:    []byte(`{}`),
 		EventID: "u-1", EventType: "shop.OrderAccepted", EventVersion: 1, Source: "watermill", Topic: "orders",
 		TenantID: "tn-a", AggregateID: "ord-701", CorrelationID: "cart-9", TraceID: traceID, TraceParent: traceParent,
-	}}
+	}
 	codec, message := envelope.Watermill{}, watermillMessage()
 	requireSame(t, want, decode(t, codec, message))
 	requireSame(t, want, decode(t, codec, renamed(message, strings.ToUpper)))

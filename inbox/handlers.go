@@ -114,7 +114,7 @@ type handler struct {
 }
 
 func register[T any](c *Consumer, event envelope.Definition[T], kind work.HandlerKind, options []HandlerOption, fn func(context.Context, work.Tx, envelope.DomainEvent[T]) error) {
-	h := &handler{Handler: work.Handler{Kind: kind, Timeout: c.config.HandlerTimeout, Retry: work.RetryPolicy(c.config.Retry)}}
+	h := &handler{Kind: kind, Timeout: c.config.HandlerTimeout, Retry: work.RetryPolicy(c.config.Retry)}
 	for _, option := range options {
 		option(h)
 	}
@@ -131,5 +131,5 @@ func register[T any](c *Consumer, event envelope.Definition[T], kind work.Handle
 		}
 		return fn(ctx, tx, e)
 	}
-	c.routes.add(kindOf(event), &route{Route: work.Route{Handler: &h.Handler, Call: call}, own: h})
+	c.routes.add(kindOf(event), &route{Handler: &h.Handler, Call: call, own: h})
 }

@@ -257,11 +257,12 @@ func streamOf(name string) envelope.Stream {
 func msg(name string, changes ...func(*envelope.Event)) bus.Message {
 	streamName, sequence := parseName(name)
 	stream := streamOf(streamName)
-	event := envelope.Event{Data: []byte(`{"note":"ok"}`), Header: envelope.Header{
+	event := envelope.Event{
+		Data:    []byte(`{"note":"ok"}`),
 		EventID: name, EventType: accepted.Type(), EventVersion: 1, Source: stream.Source, Topic: stream.Topic,
 		TenantID: stream.Tenant, AggregateID: stream.Aggregate, AggregateSequence: int64(sequence),
 		AppendedAt: time.Now().Add(-time.Minute), ContentType: "application/json",
-	}}
+	}
 	for _, change := range changes {
 		change(&event)
 	}
@@ -276,9 +277,11 @@ func withID(id string) func(*envelope.Event) { return func(e *envelope.Event) { 
 func withData(data string) func(*envelope.Event) {
 	return func(e *envelope.Event) { e.Data = []byte(data) }
 }
+
 func withType(name string) func(*envelope.Event) {
 	return func(e *envelope.Event) { e.EventType = name }
 }
+
 func withVersion(v int) func(*envelope.Event) { return func(e *envelope.Event) { e.EventVersion = v } }
 func asMarker(e *envelope.Event)              { *e = e.Marker() }
 

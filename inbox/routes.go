@@ -39,9 +39,9 @@ type route struct {
 }
 
 var (
-	ignoredRoute       = &route{Route: work.Route{Ignored: true}}
-	unhandledRoute     = &route{Route: work.Route{Missing: deadletter.UnhandledType}}
-	wrongVersionsRoute = &route{Route: work.Route{Missing: deadletter.UnsupportedVersion}}
+	ignoredRoute       = &route{Ignored: true}
+	unhandledRoute     = &route{Missing: deadletter.UnhandledType}
+	wrongVersionsRoute = &route{Missing: deadletter.UnsupportedVersion}
 )
 
 // routes is written until the consumer starts, and only read afterwards.

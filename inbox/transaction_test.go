@@ -181,7 +181,7 @@ func TestQueuedStatementsGoBeforeOtherSQL(t *testing.T) {
 			if err := next(ctx); err != nil || e.AggregateSequence != 3 {
 				return err
 			}
-			return w.write(ctx, tx, orderEvent{Header: envelope.Header{EventID: "after"}})
+			return w.write(ctx, tx, orderEvent{EventID: "after"})
 		},
 	}})
 	inbox.Handle(c, envelope.Define[order]("orders", "OrderPacked", 1), w.write)

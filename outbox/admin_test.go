@@ -33,7 +33,7 @@ func TestAdminDeniesWhatIsNotAuthorized(t *testing.T) {
 		for _, tenant := range []string{"tn-a", "", deadletter.AllTenants} {
 			_, statusErr := admin.Status(ctx, actor, tenant)
 			_, publicationErr := admin.Publication(ctx, actor, tenant, "a1")
-			_, republishErr := admin.Republish(ctx, decision, outbox.RepublishRequest{Selection: outbox.Selection{Tenant: tenant}, DryRun: true})
+			_, republishErr := admin.Republish(ctx, decision, outbox.RepublishRequest{Tenant: tenant, DryRun: true})
 			_, pruneErr := admin.Prune(ctx, decision, outbox.PruneRequest{})
 			for i, err := range []error{
 				statusErr, publicationErr, republishErr, pruneErr, firstError(admin.Streams(ctx, actor, tenant)),
@@ -142,7 +142,7 @@ func TestRepublishSelectsPublishedEventsAndKeepsTheirIDs(t *testing.T) {
 	}
 	assert.Equal(t, 6, f.count(`waybill.audit WHERE action = 'republish' AND outcome = 'requested' AND actor = 'ops'`))
 	assert.Len(t, f.outcomes(), 1+6, "the waive's, and each request's")
-	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Since: middle, Until: middle}})
+	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Since: middle, Until: middle})
 	assert.ErrorContains(t, err, "before its Until")
 }
 
@@ -190,7 +190,7 @@ func TestBadRequestsAreInvalid(t *testing.T) {
 	f, ctx := setUp(t), t.Context()
 	_, statusErr := f.admin.Status(ctx, "ops", "tn\x00")
 	_, publicationErr := f.admin.Publication(ctx, "ops", "", "")
-	_, republishErr := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Topic: "\n"}})
+	_, republishErr := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Topic: "\n"})
 	_, windowErr := f.admin.Prune(ctx, ops, outbox.PruneRequest{OlderThan: -1})
 	_, reasonErr := f.admin.Prune(ctx, deadletter.Decision{Actor: "ops"}, outbox.PruneRequest{})
 	for i, err := range []error{statusErr, publicationErr, republishErr, windowErr, reasonErr, firstError(f.admin.Publications(ctx, "ops", envelope.Key{}))} {

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/internal/parked"

@@ -77,7 +77,7 @@ func requireSameBytes(t *testing.T, f *fixture) {
 	require.EqualValues(t, 4, f.status().Parked)
 	f.heal()
 	f.drain()
-	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Tenant: key.Tenant}})
+	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Tenant: key.Tenant})
 	require.NoError(t, err)
 	f.drain()
 

@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"sync"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/parcelflow/waybill/bus"

@@ -120,7 +120,7 @@ func (t *term) maintain(stop, _ context.Context) error {
 	window := t.config.ReplayWindow
 	for wait := time.Duration(0); pause(stop, wait, nil); wait = min(window/4, time.Minute) {
 		healErr, moveErr := t.db.healSequence(stop), t.moveToBroker(stop)
-		began, pass := time.Now(), &pruning{PruneRequest: PruneRequest{OlderThan: window, Archive: t.config.Archive}, db: t.db}
+		began, pass := time.Now(), &pruning{OlderThan: window, Archive: t.config.Archive, db: t.db}
 		err := pass.run(stop)
 		t.telemetry.pruned.Add(stop, pass.count, t.telemetry.schema)
 		if err == nil {

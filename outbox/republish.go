@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
@@ -125,7 +125,7 @@ func (a *Admin) Republish(ctx context.Context, decision deadletter.Decision, req
 	if err != nil || request.DryRun {
 		return r, a.gate.Explain(ctx, err)
 	}
-	r.ID = uuid.NewString()
+	r.ID = uuid.New().String()
 	entry.Subject += ", as request " + r.ID
 	err = a.gate.Transact(ctx, func(tx pgx.Tx) error {
 		err := tx.QueryRow(ctx, a.db.schema.SQL(`

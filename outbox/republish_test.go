@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -26,7 +26,7 @@ func (f *fixture) republishing(orders int) outbox.Republication {
 	f.drain()
 	f.bus = membus.New()
 	f.failing(errNoTopic, "bills")
-	request, err := f.admin.Republish(f.t.Context(), ops, outbox.RepublishRequest{Selection: outbox.Selection{Tenant: "tn-a"}})
+	request, err := f.admin.Republish(f.t.Context(), ops, outbox.RepublishRequest{Tenant: "tn-a"})
 	require.NoError(f.t, err)
 	return request
 }
@@ -61,7 +61,7 @@ func TestRepublishGoesOnPastADeletedTopic(t *testing.T) {
 func TestRetentionKeepsARepublishUntilItsLastTopicIsDone(t *testing.T) {
 	f, ctx := setUp(t), t.Context()
 	waiting := f.republishing(2)
-	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Selection: outbox.Selection{Topic: "orders"}})
+	_, err := f.admin.Republish(ctx, ops, outbox.RepublishRequest{Topic: "orders"})
 	require.NoError(t, err)
 	f.drain()
 	f.exec(`UPDATE waybill.republishes SET finished_at = finished_at - $1::interval`, 30*24*time.Hour)
@@ -78,7 +78,7 @@ func TestCancelledRepublishSendsNothingMore(t *testing.T) {
 
 	_, err := f.admin.CancelRepublish(ctx, deadletter.Decision{Actor: "tn-b"}, request.ID)
 	require.ErrorIs(t, err, deadletter.ErrDenied)
-	_, err = f.admin.CancelRepublish(ctx, ops, uuid.NewString())
+	_, err = f.admin.CancelRepublish(ctx, ops, uuid.New().String())
 	require.ErrorIs(t, err, deadletter.ErrDenied)
 	_, err = f.admin.CancelRepublish(ctx, ops, "latest")
 	require.ErrorIs(t, err, deadletter.ErrInvalid)

@@ -45,9 +45,9 @@ func Appended[T any](t testing.TB, db Querier, schemaName string, definition env
 		ORDER BY position`), definition.Topic(), definition.Type(), definition.Version(), key.Tenant, key.Aggregate)
 	check(t, err)
 	events, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (envelope.DomainEvent[T], error) {
-		e := envelope.Event{Header: envelope.Header{
+		e := envelope.Event{
 			Topic: definition.Topic(), EventType: definition.Type(), EventVersion: definition.Version(), AggregateID: key.Aggregate,
-		}}
+		}
 		var occurredAt, appendedAt int64
 		var data string
 		err := row.Scan(&e.EventID, &e.Source, &e.TenantID, &e.AggregateSequence, &e.ClosesStream, &occurredAt, &appendedAt, &e.TraceID,

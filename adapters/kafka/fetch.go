@@ -64,7 +64,7 @@ type fetchedPartition struct {
 // fetch reads from one leader. If a partition has no offset yet, it finds the
 // oldest instead.
 func (b *Bus) fetch(ctx context.Context, leader string, wanted offsets, otherLeaders int) *reply {
-	r := &reply{delivery: delivery{next: offsets{}}, leader: leader, wanted: wanted, failures: map[partition]error{}, otherLeaders: otherLeaders}
+	r := &reply{next: offsets{}, leader: leader, wanted: wanted, failures: map[partition]error{}, otherLeaders: otherLeaders}
 	exchange := func(c *conn) error { return r.fetchRecords(c, min(fetchWait, b.config.Timeout/2)) }
 	for _, offset := range wanted {
 		if offset < 0 {

@@ -34,7 +34,7 @@ func resealed(batch []byte) []byte {
 }
 
 func unpacked(from int64, batches ...[]byte) (delivery, error) {
-	r := reply{delivery: delivery{next: offsets{}}, wanted: offsets{orders0: from}}
+	r := reply{next: offsets{}, wanted: offsets{orders0: from}}
 	err := r.unpack(orders0, fetchedPartition{Batches: slices.Concat(batches...)})
 	return r.delivery, err
 }

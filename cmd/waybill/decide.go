@@ -41,7 +41,7 @@ func (a *app) waiveCommand() *cobra.Command {
 }
 
 func (a *app) oneOrMany(action deadletter.Action, help string) *cobra.Command {
-	d := &decision{change: change{app: a}, action: action}
+	d := &decision{app: a, action: action}
 	var filter deadletter.Filter
 	var all bool
 	cmd := command(string(action)+" {ID | --all [filters]}", help, cobra.MaximumNArgs(1), func(ctx context.Context, args []string) error {
@@ -60,7 +60,7 @@ func (a *app) oneOrMany(action deadletter.Action, help string) *cobra.Command {
 }
 
 func (a *app) repairCommand() *cobra.Command {
-	d := &decision{change: change{app: a}, action: deadletter.ActionRepair}
+	d := &decision{app: a, action: deadletter.ActionRepair}
 	var bodyFile string
 	var headers []string
 	cmd := command("repair ID", "Replay a letter with a corrected encoding\n\nThe original is kept, and this repair replaces any earlier one.\nA changed business fact needs a new event instead.",

@@ -71,7 +71,7 @@ type reconciler struct {
 }
 
 func (a *app) reconcileCommand() *cobra.Command {
-	r := &reconciler{app: a, sources: map[string]bool{}, topics: map[string]bool{}, reconciliation: reconciliation{Differences: []difference{}}}
+	r := &reconciler{app: a, sources: map[string]bool{}, topics: map[string]bool{}, Differences: []difference{}}
 	cmd := command("reconcile", `Compare what was produced with what was applied, stream by stream
 
 Give the producers' and the consumers' databases, each with --database.

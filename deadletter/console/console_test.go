@@ -14,8 +14,8 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -135,7 +135,7 @@ func TestATenantSeesNothingOfAnother(t *testing.T) {
 		assert.Equal(t, http.StatusUnauthorized, s.get("", page).Code, page)
 	}
 	for _, page := range []string{"letter?id=", "payload?id=", "api/letters/"} {
-		theirs, missing := s.get(bob, page+id), s.get(bob, page+uuid.NewString())
+		theirs, missing := s.get(bob, page+id), s.get(bob, page+uuid.New().String())
 		assert.Equal(t, http.StatusForbidden, theirs.Code)
 		assert.Equal(t, missing.Body.String(), theirs.Body.String())
 	}
@@ -201,7 +201,7 @@ func TestAPI(t *testing.T) {
 	assert.Equal(t, ticket.ReplayID, decode[deadletter.Evidence](s, s.get(alice, "api/letters/"+replayed)).ReplayID)
 	assert.Equal(t, http.StatusConflict, s.postJSON(alice, "api/letters/"+replayed+"/replay", "").Code)
 	s.ok(s.postJSON(alice, "api/letters/"+repaired+"/repair", `{"repair": {"body": "e30="}}`))
-	assert.Equal(t, http.StatusNotFound, s.get(operator, "api/letters/"+uuid.NewString()).Code)
+	assert.Equal(t, http.StatusNotFound, s.get(operator, "api/letters/"+uuid.New().String()).Code)
 	assert.Equal(t, http.StatusRequestEntityTooLarge, s.postJSON(alice, "api/bulk/waive", `{"reason": "`+strings.Repeat("x", 5<<20)).Code)
 
 	// None of these may widen a bulk decision, or turn a dry run into a real one.

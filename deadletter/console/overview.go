@@ -90,7 +90,7 @@ func drawChart(failures []deadletter.Failures) (c chart) {
 	slices.SortFunc(failures, func(a, b deadletter.Failures) int { return a.Hour.Compare(b.Hour) })
 	for _, f := range failures {
 		if len(c.Bars) == 0 || !c.Bars[len(c.Bars)-1].Hour.Equal(f.Hour) {
-			c.Bars = append(c.Bars, bar{Failures: deadletter.Failures{Hour: f.Hour}, X: 10*int64(len(c.Bars)) + 1})
+			c.Bars = append(c.Bars, bar{Hour: f.Hour, X: 10*int64(len(c.Bars)) + 1})
 		}
 		last := &c.Bars[len(c.Bars)-1]
 		last.Count += f.Count

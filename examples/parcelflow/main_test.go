@@ -134,7 +134,7 @@ func TestServeOffersFailuresThatCanBeMended(t *testing.T) {
 
 func TestAFailedServiceEndsTheScriptAndSaysWhy(t *testing.T) {
 	t.Parallel()
-	s := &stage{options: options{postgres: pgtest.DSN(), patience: pgtest.Patience}, out: io.Discard}
+	s := &stage{postgres: pgtest.DSN(), patience: pgtest.Patience, out: io.Discard}
 	require.NoError(t, s.open(t.Context()))
 	assert.NoError(t, s.perform(t.Context(), func(ctx context.Context, s *script) {
 		s.broker.prefix = "not a topic "

@@ -149,5 +149,5 @@ func (s *script) placeDuring(ctx context.Context, fault *atomic.Bool, request or
 
 func (s *script) republish(ctx context.Context, o order.Order) {
 	must(s.outbox.Republish(ctx, deadletter.Decision{Actor: operator, Reason: "the demo"},
-		outbox.RepublishRequest{Selection: outbox.Selection{Tenant: o.Tenant, Aggregate: o.ID}}))
+		outbox.RepublishRequest{Tenant: o.Tenant, Aggregate: o.ID}))
 }

@@ -128,7 +128,7 @@ func TestEverythingRunsOnTheseGrants(t *testing.T) {
 	require.NoError(t, inAdmin.Pause(ctx, decision, "c", "a"))
 	flow(counted.New(key, 7))
 	require.NoError(t, inAdmin.Resume(ctx, decision, "c", "a"))
-	ok(outAdmin.Republish(ctx, decision, outbox.RepublishRequest{Selection: outbox.Selection{Tenant: "a"}}))
+	ok(outAdmin.Republish(ctx, decision, outbox.RepublishRequest{Tenant: "a"}))
 	flow(envelope.CloseStream("counts", key))
 	await(1, `in.positions WHERE last_sequence = 8`)
 	await(1, `out.republishes WHERE finished_at IS NOT NULL`)

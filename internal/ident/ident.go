@@ -5,8 +5,7 @@ package ident
 import (
 	"crypto/sha256"
 	"encoding/binary"
-
-	"github.com/google/uuid"
+	"uuid"
 )
 
 // Of returns the first 128 bits of SHA-256 over the parts.

@@ -126,10 +126,11 @@ func (s *Service) Append(tenant, aggregate string, order Order) (eventID string)
 
 // Event returns an event whose ID is like "ord-701.1".
 func (s *Service) Event(tenant, aggregate string, sequence int64, order Order) envelope.Event {
-	event, err := Accepted.Encode(envelope.DomainEvent[Order]{Data: order, Header: envelope.Header{
+	event, err := Accepted.Encode(envelope.DomainEvent[Order]{
+		Data:    order,
 		EventID: fmt.Sprintf("%s.%d", aggregate, sequence), Source: "order-service", TenantID: tenant, AggregateID: aggregate,
 		AggregateSequence: sequence, TraceID: "4bf92f3577b34da6a3ce929d0e0e4736", AppendedAt: time.Now().Add(-time.Minute),
-	}})
+	})
 	require.NoError(s.t, err)
 	return event
 }

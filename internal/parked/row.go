@@ -10,8 +10,7 @@ import (
 	"math"
 	"strings"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/envelope"

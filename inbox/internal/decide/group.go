@@ -4,8 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/inbox/internal/work"
 	"github.com/parcelflow/waybill/internal/parked"

@@ -4,8 +4,7 @@ import (
 	"context"
 	"slices"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/inbox/internal/schedule"
 	"github.com/parcelflow/waybill/inbox/internal/store"

@@ -4,8 +4,7 @@ import (
 	"context"
 	"sync"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/inbox/internal/schedule"
 	"github.com/parcelflow/waybill/inbox/internal/store"
@@ -41,7 +40,7 @@ func (g *Engine) Start(ctx context.Context) (wait func()) {
 	handlers, cancelHandlers := context.WithCancel(context.WithoutCancel(ctx))
 	tidying, cancelTidying := context.WithCancel(context.WithoutCancel(ctx))
 	s := &shift{
-		scope:   scope{ctx: handlers, stop: ctx, cancel: cancelHandlers, orphaned: true},
+		ctx: handlers, stop: ctx, cancel: cancelHandlers, orphaned: true,
 		tidying: tidying, idle: make(chan struct{}), tidy: make(chan struct{}),
 	}
 	s.markIdle, s.markTidy = sync.OnceFunc(func() { close(s.idle) }), sync.OnceFunc(func() { close(s.tidy) })

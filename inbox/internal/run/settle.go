@@ -5,8 +5,7 @@ import (
 	"errors"
 	"slices"
 	"time"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/inbox/internal/decide"
 	"github.com/parcelflow/waybill/inbox/internal/schedule"

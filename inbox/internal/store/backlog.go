@@ -3,8 +3,8 @@ package store
 import (
 	"context"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
@@ -33,7 +33,7 @@ type Place struct {
 }
 
 // InBacklog reports whether the row is one of the backlog's, and not a parked one.
-func (p Place) InBacklog() bool { return p.id != uuid.Nil }
+func (p Place) InBacklog() bool { return p.id != uuid.Nil() }
 
 // PlaceOf returns where [Store.SetAside] would put an event that is about to run.
 func (s *Store) PlaceOf(e *work.Event) Place {

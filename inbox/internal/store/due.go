@@ -2,8 +2,8 @@ package store
 
 import (
 	"cmp"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 

@@ -7,8 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"unicode/utf8"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
@@ -119,7 +118,7 @@ func (e *Event) Unstorable(cause error) *Event {
 		}
 	}
 	return &Event{
-		Event: envelope.Event{Header: h}, Malformed: fmt.Errorf("%w: %w", ErrUnstorable, cause),
+		Header: h, Malformed: fmt.Errorf("%w: %w", ErrUnstorable, cause),
 		Message: e.Message, Digest: e.Digest, LetterID: e.LetterID, Line: e.Line, Route: e.Route,
 	}
 }

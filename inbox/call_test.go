@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/parcelflow/waybill/bus"
 	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/inbox"
 	"github.com/parcelflow/waybill/internal/pgtest"
@@ -160,4 +161,24 @@ func TestErasureLetsAnExternalCallEndBeforeTheNextBegins(t *testing.T) {
 	w.apply(c, msg("tn-a/o#1"))
 	w.retryNow(other)
 	assert.Equal(t, 2, w.position("tn-a/o"))
+}
+
+func TestASuccessfulCallIsNotRepeatedAfterAShortDatabaseOutage(t *testing.T) {
+	w := newWorld(t)
+	w.exec(`CREATE TABLE $.outage (until timestamptz)`)
+	w.exec(`CREATE FUNCTION $.down() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN
+		IF EXISTS (SELECT FROM $.outage WHERE until > clock_timestamp()) THEN RAISE cannot_connect_now; END IF; RETURN NEW; END'`)
+	w.exec(`CREATE TRIGGER down BEFORE INSERT ON $.receipts FOR EACH ROW EXECUTE FUNCTION $.down()`)
+	c := w.bare(inbox.Config{})
+	var calls atomic.Int32
+	inbox.HandleExternal(c, accepted, func(ctx context.Context, _ string, _ orderEvent) (err error) {
+		if calls.Add(1) == 1 {
+			_, err = w.pool.Exec(ctx, w.sql(`INSERT INTO $.outage VALUES (now() + '1 s')`))
+		}
+		return err
+	})
+	w.start(c, nil)
+	require.NoError(t, c.Deliver(w.ctx, []bus.Message{msg("tn-a/a#1")}))
+	w.await(1, `$.receipts`)
+	require.EqualValues(t, 1, calls.Load())
 }

@@ -143,3 +143,28 @@ func TestABusyPoolIsNoCrash(t *testing.T) {
 	w.await(2, `$.replicas WHERE seen_at > $1::timestamptz`, since)
 	assert.Zero(t, w.count(`$.consumers WHERE crashed_at IS NOT NULL`))
 }
+
+func TestNothingRunsOrHoldsAConnectionBesideALastChance(t *testing.T) {
+	w, suspect := newSerialWorld(t), newHold() // the gate is the whole process's
+	c := w.consumer(patient, func(ctx context.Context, _ pgx.Tx, _ orderEvent) error { return suspect.wait(ctx) })
+	direct := inbox.NewDirect(c)
+	w.publish(direct, msg("tn-a/o#1"))
+	w.dieWhileRunning(4, "o")
+	w.start(c, direct)
+	suspect.awaitWaiting(t, 1)
+
+	// A connection that waited at the gate could be the one that the last chance needs.
+	pool := pgtest.Pool(t)
+	other := w.consumerOn(pool, inbox.Config{Name: "other"})
+	w.drain(other)
+	before := pool.Stat().AcquireCount()
+	ctx, cancel := context.WithTimeout(w.ctx, 200*time.Millisecond)
+	defer cancel()
+	_, err := other.Apply(ctx, msg("tn-b/o#1"))
+	assert.ErrorIs(t, err, context.DeadlineExceeded)
+	assert.Equal(t, before, pool.Stat().AcquireCount())
+
+	close(suspect.opened)
+	w.expect(other, msg("tn-b/o#1"), "applied")
+	w.await(2, `$.effects`)
+}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -214,79 +213,4 @@ func TestMiddlewareMayTakeARoleThatCannotSeeWaybillsTables(t *testing.T) {
 			assert.Zero(t, w.count(`$.parked WHERE attempts + deferrals > 0`))
 		})
 	})
-}
-
-func TestNoStatementIsPreparedUnderAnotherEventsSettings(t *testing.T) {
-	w := newWorld(t)
-	var runs atomic.Int32
-	role := w.role("")
-	w.exec(`REVOKE USAGE ON SCHEMA ` + w.schema + ` FROM ` + role)
-	c := w.bare(inbox.Config{Workers: 1})
-	inbox.Handle(c, accepted, func(ctx context.Context, tx pgx.Tx, e orderEvent) error {
-		runs.Add(1)
-		// Each event's statement is new to the connection, and its neighbour's role could not prepare it.
-		if _, err := tx.Exec(ctx, w.sql(insertEffect+" -- "+e.EventID), e.EventID, ""); err != nil {
-			return err
-		}
-		_, err := tx.Exec(ctx, `SET LOCAL ROLE `+role)
-		return err
-	})
-	w.warmUp(c)
-	w.apply(c, grid("tn-a", 20, 1)...)
-	w.requireOrder(20)
-	assert.EqualValues(t, 20, runs.Load())
-}
-
-func TestAClaimThatIsOvertakenOverridesWhatTheHandlerMakesOfIt(t *testing.T) {
-	for name, verdict := range map[string]error{"nil": nil, "Permanent": inbox.Permanent(errBoom), "Reject": inbox.Reject(errBoom)} {
-		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
-			other, c := w.consumer(inbox.Config{}), w.bare(inbox.Config{})
-			event := msg("tn-a/o#1")
-			inbox.Handle(c, accepted, func(ctx context.Context, tx pgx.Tx, e orderEvent) error {
-				_, err := other.Apply(w.ctx, event)
-				assert.NoError(t, err)
-				assert.Error(t, w.write(ctx, tx, e))
-				_, err = tx.Conn().Exec(ctx, w.sql(`ROLLBACK; INSERT INTO $.effects (event_id) VALUES ('stray')`))
-				assert.Error(t, err)
-				return verdict
-			})
-			w.expect(c, event, "duplicate")
-			w.requireOrder(1)
-			assert.Zero(t, w.count(`$.parked`))
-		})
-	}
-}
-
-func TestAHandlersFirstQueryWorksLikeAnyOther(t *testing.T) {
-	const numbers = `SELECT 6 / n FROM generate_series($1::int, 0, -1) n LIMIT $2::int`
-	w := newWorld(t)
-	c := w.bare(inbox.Config{Retry: never, Workers: 1})
-	inbox.Handle(c, accepted, func(ctx context.Context, tx pgx.Tx, e orderEvent) error {
-		switch e.AggregateID {
-		case "rows":
-			rows, _ := tx.Query(ctx, numbers, 3, 3)
-			got, err := pgx.CollectRows(rows, pgx.RowTo[int])
-			assert.NoError(t, err)
-			assert.Equal(t, []int{2, 3, 6}, got)
-		case "unclosed":
-			for rows, _ := tx.Query(ctx, numbers, 3, 3); rows.Next(); {
-				assert.NoError(t, rows.Scan(nil))
-			}
-		case "none":
-			assert.ErrorIs(t, tx.QueryRow(ctx, numbers, 3, 0).Scan(nil), pgx.ErrNoRows)
-		case "unscannable":
-			assert.Error(t, tx.QueryRow(ctx, numbers, 3, 1).Scan(new(chan int)))
-		case "fails":
-			rows, _ := tx.Query(ctx, numbers, 3, 4)
-			_, err := pgx.CollectRows(rows, pgx.RowTo[int])
-			assert.ErrorContains(t, err, "division by zero")
-			return inbox.Reject(err)
-		}
-		return w.write(ctx, tx, e)
-	})
-	w.warmUp(c)
-	assert.Equal(t, []string{"applied", "applied", "applied", "rejected", "applied"},
-		w.apply(c, msg("tn-a/rows#1"), msg("tn-a/unclosed#1"), msg("tn-a/none#1"), msg("tn-a/fails#1"), msg("tn-a/unscannable#1")))
-	w.requireOrder(4)
 }

@@ -56,7 +56,10 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 		SELECT gen_random_uuid(), 1, gen_random_uuid(), 1, 1, false, 'other', 'filler', 's', 't', n, n, 'T', '' FROM generate_series(1, %[1]d) n;
 		INSERT INTO $.leases SELECT gen_random_uuid(), gen_random_uuid(), now() + interval '1 hour', 'other' FROM generate_series(1, %[1]d);
 		INSERT INTO $.runs SELECT gen_random_uuid(), gen_random_uuid(), gen_random_uuid(), now(), 1, 'other', 'filler' FROM generate_series(1, %[1]d);
-		INSERT INTO $.erasures SELECT 'filler', n, now() FROM generate_series(1, %[1]d) n;
+		INSERT INTO $.erasures SELECT 'filler', n, now() FROM generate_series(1, %[1]d) n`, rows))
+	// The lock keeps the consumer's polling from stepping over rows that have not committed.
+	w.exec(fmt.Sprintf(`
+		LOCK $.parked;
 		INSERT INTO $.parked (id, owner, state, cause, due_at, line, turn, source, topic, tenant_id, aggregate_id, sequence, closes_stream,
 			event_id, event_type, event_version, trace_id, digest, expected_sequence, attempts, deferrals, crashes, history)
 		SELECT gen_random_uuid(), 'fulfillment', 'quarantined', 'UNHANDLED_TYPE', now() + interval '1 day', gen_random_uuid(), 1,

@@ -380,3 +380,26 @@ func TestAHookThatPanicsOrHangsStopsNothing(t *testing.T) {
 	w.publish(broker, grid("tn-a", 10, 2)...)
 	w.await(20, `$.effects`)
 }
+
+func TestDeliverWorksWithoutRunOnAPoolOfOne(t *testing.T) {
+	w := newWorld(t)
+	c := w.consumerOn(pgtest.Pool(t, poolOf(1)), inbox.Config{})
+	require.NoError(t, c.Deliver(w.ctx, []bus.Message{msg("tn-a/a#1")}))
+	w.requireOrder(1)
+}
+
+func TestASlowHookHoldsUpNoOtherStream(t *testing.T) {
+	w := newWorld(t)
+	hookCtx := make(chan context.Context, 1)
+	c := w.consumer(inbox.Config{Workers: 1, ShutdownTimeout: time.Millisecond, OnQuarantine: func(ctx context.Context, _ deadletter.Notice) {
+		hookCtx <- ctx
+		<-ctx.Done()
+	}})
+	w.warmUp(c)
+	first := msg("tn-b/b#1")
+	w.expect(c, first, "applied")
+	w.start(c, nil)
+	require.NoError(t, c.Deliver(w.ctx, []bus.Message{msg("tn-a/gap#2"), first, msg("tn-b/b#2")}))
+	w.await(2, `$.effects`)
+	assert.NoError(t, (<-hookCtx).Err(), "it waited until the hook ran out of time")
+}

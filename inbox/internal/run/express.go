@@ -2,7 +2,6 @@ package run
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 
 	"github.com/parcelflow/waybill/inbox/internal/work"
@@ -68,41 +67,4 @@ func (j *job) pipe(dog watchdog, p *pipeline, e *work.Event) error {
 		return p.flushOwn(dog)
 	}
 	return nil
-}
-
-// afterBreak finds out whose fault ended a pipeline. Only an event that is
-// surely at fault is charged. If in doubt, they run again one by one.
-func (j *job) afterBreak(s *session, p *pipeline, current *work.Event, err error) {
-	var tripErr error
-	var firstClaimed bool
-	if !errors.Is(err, errAbandoned) {
-		firstClaimed, tripErr = p.finishWithoutLast()
-	}
-	if errors.Is(tripErr, errAbandoned) {
-		err = tripErr
-	}
-	lost := s.abort(j.ctx, errors.Join(err, tripErr))
-
-	events := j.take(j.unfinished()...)
-	if len(events) == 0 {
-		return
-	}
-	first, isOnly := events[0], len(events) == 1
-	switch {
-	case first.Route.Handler == nil:
-		j.sendAlone(events, 0)
-	case isOnly && first == current && (tripErr == nil || firstClaimed || errors.Is(err, errTimeout)):
-		j.failed(first, err, lost)
-	case tripErr != nil && firstClaimed && (isOnly || isFromServer(tripErr)):
-		j.failed(first, tripErr, lost)
-		j.report(events[1:], again)
-	case isFromServer(tripErr):
-		j.sendAlone(events[:1], 0) // its claim failed
-		j.report(events[1:], again)
-	default:
-		j.sendAlone(events, 0)
-	}
-	for _, e := range events {
-		j.handBackWaiting(j.behind(e))
-	}
 }

@@ -48,7 +48,8 @@ func (j *job) gated(events []*work.Event, fn func()) bool {
 }
 
 // guarded is gated for transactional handlers. After a death it records their
-// runs too, so that another death makes suspects of these events alone.
+// runs too, so that another death makes suspects of these events alone. The
+// caller must hold no connection, which those who have the gate may need.
 func (j *job) guarded(events []*work.Event, fn func()) {
 	store, isSuspect := j.runner.Store, decide.CareFor(events[0].Deaths) != decide.Ordinary
 	j.gated(events, func() {

@@ -25,13 +25,16 @@ type job struct {
 	timer *time.Timer
 	// started has the events whose handlers were called, in that order.
 	started []*work.Event
+	// committedAt is when one of them was last found to have committed.
+	committedAt time.Time
 	// failures wait to be recorded together, with the events behind them.
 	failures []*work.Event
 }
 
 type ticket struct {
-	index int
-	phase phase
+	index     int
+	phase     phase
+	startedAt time.Time
 }
 
 type phase int
@@ -78,7 +81,8 @@ func (j *job) start(e *work.Event) bool {
 	if j.timer == nil && len(j.tickets) > 1 {
 		j.timer = time.AfterFunc(jobPatience, j.relieve)
 	}
-	j.tickets[e].phase, j.started = running, append(j.started, e)
+	t := j.tickets[e]
+	t.phase, t.startedAt, j.started = running, time.Now(), append(j.started, e)
 	return true
 }
 

@@ -279,21 +279,23 @@ func (p *pipeline) check(t *transaction) error {
 }
 
 // finishWithoutLast commits the transactions before that of a handler that has
-// failed. It returns the pipeline's error, if any, and whether the first
-// transaction that did not commit had got past its claim.
-func (p *pipeline) finishWithoutLast() (claimed bool, err error) {
+// failed. It returns the first that did not commit, and the pipeline's error, if any.
+func (p *pipeline) finishWithoutLast() (stuck transaction, err error) {
 	p.mu.Lock()
 	if n := len(p.open) - 1; n >= 0 && !p.open[n].ending {
 		p.pending = p.pending[:p.open[n].from]
 	}
 	p.mu.Unlock()
 	if err := supervise(p.ctx, p.flushOwn); errors.Is(err, errAbandoned) {
-		return false, err
+		return stuck, err
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.stopTimer()
-	return len(p.open) > 0 && p.open[0].claimed, p.err
+	if len(p.open) > 0 {
+		stuck = *p.open[0]
+	}
+	return stuck, p.err
 }
 
 // isFromServer reports whether a statement failed when it was its turn to run.

@@ -27,7 +27,7 @@ func (j *job) route(events []*work.Event) {
 	}
 	j.recordLater(j.take(recorded...))
 	if len(unscreened) > 0 {
-		lone = append(lone, j.screenAndRun(unscreened)...)
+		j.guarded(slices.Concat(unscreened...), func() { lone = append(lone, j.screenAndRun(unscreened)...) })
 	}
 	for _, stream := range lone {
 		j.runLone(stream)
@@ -86,9 +86,7 @@ func (j *job) screenAndRun(streams [][]*work.Event) (lone [][]*work.Event) {
 		}
 	}
 	j.recordLater(j.take(recorded...))
-	if events := interleave(express); len(events) > 0 {
-		j.guarded(events, func() { j.express(s, events) })
-	}
+	j.express(s, interleave(express))
 	return lone
 }
 

@@ -3,7 +3,6 @@ package run
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
 	"uuid"
 
@@ -16,7 +15,12 @@ import (
 
 // applied follows the commits of the express route.
 func (j *job) applied(events []*work.Event) {
-	events = j.take(events...)
+	if events = j.take(events...); len(events) == 0 {
+		return
+	}
+	j.mu.Lock()
+	j.committedAt = time.Now()
+	j.mu.Unlock()
 	for _, e := range events {
 		if e.Outcome.Result = e.LikelyResult(); e.Outcome.Result == work.Applied {
 			j.runner.Rules.Outages.Succeeded(e)
@@ -46,18 +50,22 @@ func (j *job) record(events []*work.Event) {
 		stays := map[uuid.UUID]bool{}
 		var staying []*work.Event
 		var steps []*decide.Step
+		var cause error
 		for i, e := range events {
 			switch err := answers[i].err; {
 			case err == nil:
 				steps = append(steps, answers[i].step)
-			case stays[e.Key()] || e.Run != nil && j.ctx.Err() == nil && (isBusy(err) || tries <= quickRetries):
-				stays[e.Key()], staying = true, append(staying, e)
+			case stays[e.Key()] || e.Run != nil && j.ctx.Err() == nil && (j.order.Impatient || isBusy(err) || tries <= quickRetries):
+				stays[e.Key()], staying, cause = true, append(staying, e), err
 			default:
 				j.stumble(events[i:i+1], err)
 			}
 		}
 		j.settle(steps)
 		if events = staying; len(events) > 0 {
+			if tries > quickRetries {
+				j.runner.Observer.Warn(j.ctx, "record a handler's result", cause)
+			}
 			retry.Sleep(j.ctx, quickDelay(tries))
 		}
 	}
@@ -65,26 +73,30 @@ func (j *job) record(events []*work.Event) {
 
 // settle reports the taken events of steps that have committed.
 func (j *job) settle(steps []*decide.Step) {
-	if len(steps) == 0 {
-		return
-	}
-	reports := make([]Report, len(steps))
-	for i, step := range steps {
-		reports[i] = Report{j.tickets[step.Event].index, j.conclude(step)}
-	}
-	if j.runner.OnQuarantine == nil || !slices.ContainsFunc(steps, (*decide.Step).Quarantines) {
-		j.order.Report(reports)
-		return
-	}
-	// The hook holds neither a slot nor a connection.
-	go func() {
-		for _, step := range steps {
-			if step.Quarantines() {
-				j.callHook(step)
-			}
+	var reports []Report
+	var hooks []func()
+	for _, step := range steps {
+		report := Report{j.tickets[step.Event].index, j.conclude(step)}
+		if j.runner.OnQuarantine == nil || !step.Quarantines() {
+			reports = append(reports, report)
+			continue
 		}
+		hooks = append(hooks, func() {
+			j.callHook(step)
+			j.order.Report([]Report{report})
+		})
+	}
+	if len(reports) > 0 {
 		j.order.Report(reports)
-	}()
+	}
+	if len(hooks) > 0 {
+		// A hook holds up no healthy stream, and holds neither a slot nor a connection.
+		go func() {
+			for _, hook := range hooks {
+				hook()
+			}
+		}()
+	}
 }
 
 func (j *job) conclude(step *decide.Step) schedule.Report {

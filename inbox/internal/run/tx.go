@@ -105,6 +105,9 @@ func (t *handlerTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.C
 }
 
 func (t *handlerTx) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	if !t.closed.Load() {
+		t.pipeline.guard(t.transaction) // rows lead to the connection
+	}
 	results, err := t.readyFor(ctx, sql, args)
 	switch {
 	case err != nil:

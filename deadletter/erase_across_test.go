@@ -50,8 +50,13 @@ func newShop(t *testing.T) *shop {
 
 // join starts a consumer whose effects are the events' data.
 func (s *shop) join(name string) *inbox.Consumer {
+	return s.joinFor(name, customerChanged, orderPaid, pageViewed)
+}
+
+// joinFor is join for some kinds of event.
+func (s *shop) joinFor(name string, definitions ...envelope.Definition[string]) *inbox.Consumer {
 	c := must(inbox.NewConsumer(s.consumer.Pool, inbox.Config{Name: name, Schema: s.consumer.Schema, Logger: quiet}))(s.t)
-	for _, definition := range []envelope.Definition[string]{customerChanged, orderPaid, pageViewed} {
+	for _, definition := range definitions {
 		inbox.Handle(c, definition, func(ctx context.Context, tx pgx.Tx, e envelope.DomainEvent[string]) error {
 			if s.onEvent != nil {
 				if err := s.onEvent(ctx, e.Data); err != nil {
@@ -400,4 +405,38 @@ func TestErasureRefusesTablesThatAreOutOfDate(t *testing.T) {
 			assert.Len(t, s.whole(), 1)
 		})
 	}
+}
+
+func TestErasureWaitsForANewTopicThoughAnOldReplicaHasRestarted(t *testing.T) {
+	s := newShop(t)
+	s.joinFor("mailer", orderPaid)
+	next := s.join("mailer")
+	s.flow(draft(customerChanged, "42", "created"))
+	s.deliver(next)
+	s.flow(draft(customerChanged, "42", "deleted"))
+
+	s.joinFor("mailer", orderPaid)
+	her := deadletter.Erasure{Aggregate: "42"}
+	assert.Equal(t, []string{"event #2 of shop/customers/tn-a/42 is not yet applied by mailer"}, s.refusal(her))
+
+	// A topic that was given up long ago is not waited for.
+	pgtest.Exec(t, s.consumer.Pool, `UPDATE `+s.consumer.Schema+`.consumers SET keep_receipts = '1 microsecond'`)
+	must(s.erase(her))(t)
+	assert.Empty(t, s.whole())
+}
+
+func TestErasureDoesNotTakeANewTopicsHistoryForForgotten(t *testing.T) {
+	s := newShop(t)
+	s.joinFor("mailer", orderPaid)
+	closing := draft(customerChanged, "42", "deleted")
+	closing.ClosesStream = true
+	s.flow(closing, draft(pageViewed, "42", "seen"))
+	pgtest.Exec(t, s.consumer.Pool, `UPDATE `+s.consumer.Schema+`.consumers SET pruned_through = now() WHERE name = 'mailer'`)
+
+	next := s.join("mailer")
+	her := deadletter.Erasure{Aggregate: "42", AllStreams: true}
+	assert.Len(t, s.refusal(her), 2)
+	s.deliver(next)
+	must(s.erase(her))(t)
+	assert.Equal(t, []string{"deleted", "seen", "deleted", "seen"}, s.consumer.Effects())
 }

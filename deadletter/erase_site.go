@@ -36,6 +36,9 @@ type subscriber struct {
 	Topics []string
 }
 
+// isNewTopic is whether a consumer, named c, added a topic so lately that it has pruned none of its receipts.
+const isNewTopic = `((c.topics_added ->> topic)::timestamptz > now() - c.keep_receipts) IS TRUE`
+
 func (s *site) isProducer() bool { return len(s.produced) > 0 }
 
 func (s *site) named(err error) error {
@@ -60,7 +63,10 @@ func (s *site) open(ctx context.Context) error {
 		return fmt.Errorf("%w: the tables in schema %q are missing or out of date: check its name, or run `waybill migrate`", ErrNotMigrated, s.schema.Name())
 	}
 	if s.hasInbox {
-		s.consumers, err = query(ctx, s.store, pgx.RowToStructByPos[subscriber], `SELECT name, topics FROM waybill.consumers ORDER BY name`, pgx.NamedArgs{})
+		// The topics are those of the replica that started last, which in a deploy or a rollback may lack a new one.
+		s.consumers, err = query(ctx, s.store, pgx.RowToStructByPos[subscriber], `
+			SELECT name, topics || ARRAY(SELECT topic FROM jsonb_object_keys(topics_added) AS topic WHERE `+isNewTopic+`)
+			FROM waybill.consumers c ORDER BY name`, pgx.NamedArgs{})
 	}
 	return err
 }

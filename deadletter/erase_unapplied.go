@@ -230,7 +230,7 @@ func (s *site) lacking(ctx context.Context, consumer string, events []owed) ([]U
 		CROSS JOIN unnest(@lines::uuid[], @sources::text[], @topics::text[], @aggregates::text[], @sequences::int8[],
 			@ids::text[], @times::timestamptz[], @closes::bool[]) AS e (line, source, topic, aggregate, sequence, id, appended_at, closes)
 		LEFT JOIN LATERAL (SELECT last_sequence FROM waybill.positions WHERE line = e.line AND e.sequence > 0 LIMIT 1) reached ON true
-		CROSS JOIN LATERAL (SELECT coalesce(e.appended_at, '-infinity') <= c.pruned_through AS forgotten) age
+		CROSS JOIN LATERAL (SELECT coalesce(e.appended_at, '-infinity') <= c.pruned_through AND NOT `+isNewTopic+` AS forgotten) age
 		WHERE c.name = @consumer::text AND CASE
 			WHEN e.sequence > 0 THEN coalesce(reached.last_sequence >= e.sequence, e.closes AND forgotten)
 			ELSE forgotten

@@ -145,12 +145,8 @@ type pruning struct {
 }
 
 func (p *pruning) run(ctx context.Context) error {
-	// An unfinished republish stops the clock, though not for ever.
 	b := p.db.begin()
-	b.add(`
-		SELECT now(), least(now(), min(requested_at)) - $1::interval
-		FROM waybill.republishes WHERE finished_at IS NULL AND requested_at > now() - interval '1 day'`,
-		p.OlderThan).QueryRow(into(&p.began, &p.before))
+	b.add(`SELECT now(), now() - $1::interval`, p.OlderThan).QueryRow(into(&p.began, &p.before))
 	err := b.commit(ctx)
 	if err == nil && (!p.ByAgeAlone || !p.DryRun) { // or a dry run would count events twice
 		err = p.published(ctx)
@@ -163,7 +159,8 @@ func (p *pruning) run(ctx context.Context) error {
 
 // published deletes old evidence together with the events that it names. What
 // is pending or parked has no evidence, so it cannot be reached from here. It
-// stops at the first event that a consumer with no broker has yet to get.
+// stops at the first event that a consumer with no broker has yet to get, or
+// that a republish has yet to pass. A republish is waited for a day at most.
 func (p *pruning) published(ctx context.Context) error {
 	type evidence struct {
 		RecordedAt        time.Time
@@ -173,7 +170,13 @@ func (p *pruning) published(ctx context.Context) error {
 	}
 	for last := (evidence{}); ; {
 		rows, err := all(ctx, p.db, pgx.RowToStructByPos[evidence], `
-			SELECT recorded_at, block, checkpoint, offsets, waybill.awaited_by(block, offsets) IS NOT NULL FROM (
+			WITH republishing AS MATERIALIZED (
+				SELECT range_agg(int8range(next_position, end_position)) AS positions FROM waybill.republishes
+				WHERE finished_at IS NULL AND requested_at > now() - interval '1 day'
+			)
+			SELECT recorded_at, block, checkpoint, offsets, waybill.awaited_by(block, offsets) IS NOT NULL
+				OR EXISTS (SELECT FROM republishing, unnest(offsets) AS n WHERE block + n <@ positions)
+			FROM (
 				SELECT *, sum(cardinality(offsets)) OVER (ORDER BY recorded_at, block, checkpoint) - cardinality(offsets) AS earlier
 				FROM (
 					SELECT recorded_at, block, checkpoint, offsets FROM waybill.publications

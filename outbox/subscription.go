@@ -23,12 +23,17 @@ const (
 // lockSubscriptions puts the transactions that add subscriptions in one order.
 const lockSubscriptions = `SELECT pg_advisory_xact_lock('waybill.subscriptions'::regclass::int4, 0)`
 
+// lastWentToBroker is whether a broker took the latest published events. It is null if there are none.
+const lastWentToBroker = `(SELECT '' <> ANY (broker_ids) FROM waybill.publications ORDER BY recorded_at DESC LIMIT 1)`
+
 // addSubscription adds consumer $1 on inbox $2 to topic $3 with pending set $4, if
 // it is not there. With an empty inbox, one of that name on any inbox will do.
+// The first version's relay marks no route, so the latest evidence tells it.
 const addSubscription = `
 	WITH added AS (
-		INSERT INTO waybill.subscriptions (id, consumer, inbox, topic)
-		SELECT ('x' || left(md5(gen_random_uuid()::text), 15))::bit(60)::int8, $1::text, $2::text, $3::text
+		INSERT INTO waybill.subscriptions (id, consumer, inbox, topic, route)
+		SELECT ('x' || left(md5(gen_random_uuid()::text), 15))::bit(60)::int8, $1::text, $2::text, $3::text,
+			CASE WHEN ` + lastWentToBroker + ` THEN 'unknown' ELSE 'direct' END
 		WHERE NOT EXISTS (SELECT FROM waybill.subscriptions WHERE consumer = $1::text AND $2::text IN ('', inbox) AND topic = $3::text)
 		RETURNING id
 	)
@@ -126,7 +131,7 @@ func (db *database) startOf(ctx context.Context, consumer *direct.Consumer, topi
 		}, `
 			SELECT event_id, tenant_id, source FROM waybill.events
 			WHERE position < $2::int8 AND position >= $2::int8 - $3::int8 AND topic = $1::text AND NOT erased
-				AND (SELECT '' = ALL (broker_ids) FROM waybill.publications ORDER BY recorded_at DESC LIMIT 1)
+				AND NOT `+lastWentToBroker+`
 			ORDER BY position DESC LIMIT $4::int4`, topic, unpublished, probedPositions, probedEvents)
 	}
 	if err != nil || len(latest) == 0 {

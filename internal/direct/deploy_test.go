@@ -2,6 +2,8 @@ package direct_test
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -179,6 +181,67 @@ func TestMovingToABrokerSendsTheHistoryThatANewConsumerHadNotRead(t *testing.T) 
 	s.startOn(broker, broker, s.consumer("ledger", orders), s.consumer("mailer", orders))
 	s.awaitEffects("mailer", 30)
 	s.awaitEffects("ledger", 30)
+}
+
+func TestMovingToABrokerSendsWhatTheFirstVersionsRelayPassed(t *testing.T) {
+	s, broker := newService(t), membus.New()
+	s.append(orders, 30)
+	// A relay whose publisher wraps the bus stores events as the first version did.
+	require.NoError(t, s.relay(struct{ bus.Publisher }{inbox.NewDirect(s.consumer("ledger", orders))}).Drain(t.Context()))
+	s.subscribeWithNoRelayRunning("mailer", orders)
+
+	require.NoError(t, s.relay(broker).Drain(t.Context()))
+	s.run(broker, s.consumer("mailer", orders))
+	require.Len(t, broker.Messages("orders"), 30)
+	s.awaitEffects("mailer", 30)
+}
+
+func TestAConsumerThatLeavesABrokerHasNothingSentThereAgain(t *testing.T) {
+	s, broker := newService(t), membus.New()
+	s.append(orders, 30)
+	require.NoError(t, s.relay(broker).Drain(t.Context()))
+	s.subscribeWithNoRelayRunning("ledger", orders)
+
+	require.NoError(t, s.relay(broker).Drain(t.Context()))
+	assert.Len(t, broker.Messages("orders"), 30)
+}
+
+// subscribeWithNoRelayRunning is a deploy that is rolled back before its consumer
+// has taken an event, or its relay has had the lease.
+func (s *service) subscribeWithNoRelayRunning(name string, k kind) {
+	c := s.consumer(name, k)
+	direct := inbox.NewDirect(c)
+	s.relay(direct)
+	defer s.run(watched{direct, func(context.Context, []bus.Message) error { return errors.New("not yet") }}, c)()
+	s.await(1, `$.subscriptions WHERE consumer = $1::text AND inbox <> ''`, name)
+}
+
+func TestMovingToABrokerSendsWhatWasKeptPastTheReplayWindow(t *testing.T) {
+	s, broker := newService(t), membus.New()
+	s.append(orders, 30)
+	s.drain(s.consumer("ledger", orders))
+	s.subscribeWithoutReading("mailer", orders)
+	s.exec(`UPDATE $.publications SET recorded_at = recorded_at - interval '8 days'`)
+	require.Equal(t, 30, s.prune())
+
+	// Retention runs before the broker has taken anything.
+	stop := pgtest.Go(t, s.relay(missingTopics{}).Run)
+	s.await(1, `$.republishes`)
+	_, err := s.admin.Prune(t.Context(), ops, outbox.PruneRequest{})
+	require.NoError(t, err)
+	stop()
+	require.Equal(t, 30, s.count(`$.events`))
+
+	s.startOn(broker, broker, s.consumer("mailer", orders))
+	s.awaitEffects("mailer", 30)
+	pgtest.Eventually(t, func() bool { return s.prune() == 0 })
+}
+
+// missingTopics is a broker whose topics have yet to be made.
+type missingTopics struct{}
+
+func (missingTopics) Publish(_ context.Context, messages []bus.Message) []bus.Result {
+	return slices.Repeat([]bus.Result{{Err: errors.New("no such topic")}}, len(messages))
 }
 
 // subscribeWithoutReading runs a relay for a moment, with a consumer whose database is down.

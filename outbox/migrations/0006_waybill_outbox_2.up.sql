@@ -91,7 +91,8 @@ CREATE TABLE waybill.subscriptions (
   consumer text COLLATE "C" NOT NULL,
   inbox    text COLLATE "C" NOT NULL, -- which database the consumer is on; empty until that has answered
   topic    text COLLATE "C" NOT NULL,
-  -- The kind of relay that last saw this row. A broker has, or will be sent, all that the consumer lacks.
+  -- direct: no broker may have what the consumer lacks. broker: one has, or will be sent, all of it.
+  -- unknown: the consumer came from a broker, and no relay has seen this row yet.
   route    text NOT NULL DEFAULT 'unknown' CHECK (route IN ('unknown', 'direct', 'broker')),
   dormant  bool NOT NULL DEFAULT false, -- the consumer has gone on without this topic
   UNIQUE (consumer, inbox, topic)

@@ -23,6 +23,7 @@ func transportCases(s sizing) []benchCase {
 			}),
 		}}
 	}
+	backlog := orders(s.of(20_000, 6_000))
 	return []benchCase{
 		over("adapter-membus", waybillOver("in memory", func(*trial, string) (bus.Publisher, bus.Subscriber) {
 			b := membus.New()
@@ -38,11 +39,34 @@ func transportCases(s sizing) []benchCase {
 			return b.Publisher, b.Subscriber
 		}), s.of(500, 150)),
 		over("brokerless", brokerless, s.of(8_000, 3_000)),
+		{name: "brokerless-replicas", about: "three replicas apply a backlog with no broker, against one", matches: []match{
+			versus("", replicating("3 replicas", 3, backlog), replicating("1 replica", 1, backlog), 0.9),
+		}},
 	}
 }
 
+// replicating times some replicas, each with a relay, a consumer and a pool of its own, as they apply w with no broker.
+func replicating(name string, replicas int, w workload) *side {
+	return &side{name: name, settings: brokerless.settings + "; " + w.String(), run: func(t *trial) {
+		pool := t.backlog(waybillAppend, w)
+		t.exec(pool, insertsRow.tables)
+		var services []service
+		for range replicas {
+			own := t.connect(pool.Config().ConnConfig.Database)
+			services = append(services, brokerless.open(t, own, own, w.topic)...)
+		}
+		t.measure(w.events, func() {
+			for _, run := range services {
+				t.background(run)
+			}
+			t.until(func() bool { return insertsRow.applied(t, pool) >= w.events })
+		})
+		insertsRow.verify(t, pool, w.events)
+	}}
+}
+
 var brokerless = pipeline{
-	settings: "the relay delivers straight to the consumer", producer: waybillAppend,
+	settings: "the consumer reads the outbox itself", producer: waybillAppend,
 	open: func(t *trial, producing, consuming *pgxpool.Pool, topic string) []service {
 		c := t.newConsumer(consuming, inbox.Config{})
 		handleOnTx(c, topic, insertsRow)

@@ -93,7 +93,7 @@ type RetryPolicy struct {
 	MaxAttempts int
 	// FirstDelay follows the first failure, and then doubles. The default is 1 second.
 	FirstDelay time.Duration
-	// MaxDelay stops the doubling. The default is 10 minutes.
+	// MaxDelay stops the doubling. The default is 10 minutes, or FirstDelay if that is longer.
 	MaxDelay time.Duration
 }
 
@@ -101,7 +101,7 @@ func (p RetryPolicy) or(other RetryPolicy) RetryPolicy {
 	return RetryPolicy{
 		MaxAttempts: cmp.Or(p.MaxAttempts, other.MaxAttempts),
 		FirstDelay:  cmp.Or(p.FirstDelay, other.FirstDelay),
-		MaxDelay:    cmp.Or(p.MaxDelay, other.MaxDelay),
+		MaxDelay:    cmp.Or(p.MaxDelay, max(other.MaxDelay, p.FirstDelay)),
 	}
 }
 

@@ -372,3 +372,19 @@ func TestAFailureIsLoggedOnceAndWithoutItsText(t *testing.T) {
 	assert.Equal(t, 1, strings.Count(logs.String(), "letter="+w.letter("tn-a/o#2")))
 	assert.NotContains(t, logs.String(), "personal data")
 }
+
+func TestAFirstDelayIsNotCutShortByAMaxDelayThatWasNotSetWithIt(t *testing.T) {
+	long := inbox.RetryPolicy{FirstDelay: 4 * time.Hour}
+	for name, given := range map[string]struct{ config, handler inbox.RetryPolicy }{
+		"in the config":   {config: long},
+		"for one handler": {handler: long},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			c := w.bare(inbox.Config{Retry: given.config})
+			inbox.Handle(c, accepted, func(context.Context, pgx.Tx, orderEvent) error { return errBoom }, inbox.WithRetry(given.handler))
+			w.apply(c, msg("tn-a/o#1"))
+			assert.Equal(t, 1, w.count(`$.parked WHERE due_at > now() + interval '2.9 hours'`))
+		})
+	}
+}

@@ -65,6 +65,11 @@ func (w *world) lanes() []lane {
 			w.poison(check.BadBytes, 40), w.poison(check.TooLarge, 40), w.poison(check.Fails, 30),
 			w.poison(check.Panics, 30), w.poison(check.Hangs, 10), w.poison(check.Exits, 1),
 		}},
+		{rest: 10 * time.Second, faults: []fault{
+			{"load: slow handlers", 6, w.slowStreams},
+			{"load: a tenant's handlers hang", 2, w.hangTenant},
+			{"load: a tenant's burst", 2, w.burst},
+		}},
 	}
 }
 

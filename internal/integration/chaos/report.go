@@ -15,6 +15,13 @@ import (
 type tally struct {
 	mu             sync.Mutex
 	faults, others map[string]int
+	largestBacklog int64
+}
+
+func (t *tally) noteBacklog(events int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.largestBacklog = max(t.largestBacklog, events)
 }
 
 func (t *tally) add(what string)      { t.count(&t.others, what) }
@@ -48,6 +55,7 @@ func printTable(title string, counts map[string]int) {
 // printCounts is for when every process has ended.
 func (w *world) printCounts(ctx context.Context, h *check.History) error {
 	events := map[string]int{"committed": len(h.Changes), "records in the broker's log, with repeats": len(h.Log)}
+	events["in a consumer's backlog, at most"] = int(w.tally.largestBacklog)
 	for name, effects := range h.Effects {
 		events["effects at "+name] = len(effects)
 	}

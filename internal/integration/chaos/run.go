@@ -119,6 +119,16 @@ func (w *world) lag(ctx context.Context) (most int64, err error) {
 	return most, err
 }
 
+func (w *world) backlog(ctx context.Context) (most int64, err error) {
+	ctx, cancel := context.WithTimeout(ctx, strikePatience)
+	defer cancel()
+	for _, db := range w.consumers {
+		events, countErr := db.Backlog(ctx)
+		most, err = max(most, events), errors.Join(err, countErr)
+	}
+	return most, err
+}
+
 // pace slows the writers down while a consumer is far behind, or the broker has been down for a while.
 func (w *world) pace(ctx context.Context) {
 	lastAnswer := time.Now()
@@ -127,12 +137,16 @@ func (w *world) pace(ctx context.Context) {
 		if err == nil {
 			lastAnswer = time.Now()
 		}
+		// While the database cannot answer, the writers cannot write either.
+		backlog, _ := w.backlog(ctx)
+		lag += backlog
+		w.tally.noteBacklog(backlog)
 		if lag > maxLag || time.Since(lastAnswer) > 3*time.Second {
 			err = errors.Join(err, os.WriteFile(w.holdFile(), nil, 0o600))
 		} else if err == nil {
 			err = os.RemoveAll(w.holdFile())
 		}
-		w.journal.Printf("lag %d, error: %v", lag, err)
+		w.journal.Printf("lag %d, of which %d in a backlog, error: %v", lag, backlog, err)
 		select {
 		case <-progress:
 			fmt.Printf("%s: %d faults so far, and consumers at most %d behind\n", time.Now().UTC().Format(time.TimeOnly), w.tally.faultCount(), lag)
@@ -162,6 +176,9 @@ func (w *world) unfinished(ctx context.Context) error {
 	}
 	if lag, err := w.lag(ctx); err != nil || lag > 0 {
 		return errors.Join(fmt.Errorf("a consumer is %d records behind", lag), err)
+	}
+	if backlog, err := w.backlog(ctx); err != nil || backlog > 0 {
+		return errors.Join(fmt.Errorf("a consumer has %d events in its backlog", backlog), err)
 	}
 	databases := []check.Database{w.producer}
 	for name, db := range w.consumers {

@@ -27,10 +27,15 @@ type change struct {
 	Amount  int64        `json:"amount"`
 	Poison  check.Poison `json:"poison,omitzero"`
 	Victim  string       `json:"victim,omitzero"`
+	// The handler waits for both of these.
+	Takes      time.Duration `json:"takes,omitzero"`
+	HangsUntil time.Time     `json:"hangsUntil,omitzero"`
 }
 
 var (
 	changed = envelope.Define[change](topic, "Changed", 1)
+	// called has an external handler. Its events share their streams with the others.
+	called = envelope.Define[change](topic, "Called", 1)
 	// poisoned is a type of its own only so that its handler can have a short timeout.
 	poisoned = envelope.Define[change](topic, "Poisoned", 1)
 	mangled  = envelope.Define[[]byte](topic, "Changed", 1).WithCodec(verbatim{})
@@ -63,6 +68,10 @@ type order struct {
 	poison   check.Poison
 	victim   string
 	mendable bool
+	// These are for every event. Outside sends them all to the external handler, which otherwise gets a few.
+	takes      time.Duration
+	hangsUntil time.Time
+	outside    bool
 	// linger is how long a transaction that is not plain stays undecided.
 	linger time.Duration
 }
@@ -187,7 +196,7 @@ func (o order) store(ctx context.Context, tx pgx.Tx) error {
 	var numbers, amounts []int64
 	for i := range len(o.aggregates) + o.unsequenced {
 		key := envelope.Key{Tenant: o.tenant, Aggregate: o.aggregates[i%len(o.aggregates)]}
-		data, stream := change{Amount: rand.Int64N(1e9)}, prefix+key.Aggregate
+		data, stream := change{Amount: rand.Int64N(1e9), Takes: o.takes, HangsUntil: o.hangsUntil}, prefix+key.Aggregate
 		if i < len(o.aggregates) {
 			versions[stream]++
 			data.Version = versions[stream]
@@ -195,7 +204,7 @@ func (o order) store(ctx context.Context, tx pgx.Tx) error {
 		if i == 0 {
 			data.Poison, data.Victim = o.poison, o.victim
 		}
-		draft := data.draft(key)
+		draft := data.draft(key, o.outside || rand.IntN(25) == 0)
 		draft.EventID, draft.Unsequenced = uuid.Must(uuid.NewV7()).String(), data.Version == 0
 		drafts, ids, streams = append(drafts, draft), append(ids, draft.EventID), append(streams, stream)
 		numbers, amounts = append(numbers, data.Version), append(amounts, data.Amount)
@@ -216,9 +225,12 @@ func (o order) store(ctx context.Context, tx pgx.Tx) error {
 	return tx.SendBatch(ctx, batch).Close()
 }
 
-func (c change) draft(key envelope.Key) envelope.Draft {
+func (c change) draft(key envelope.Key, outside bool) envelope.Draft {
 	switch c.Poison {
 	case check.Healthy:
+		if outside {
+			return called.New(key, c)
+		}
 		return changed.New(key, c)
 	case check.BadBytes:
 		return mangled.New(key, []byte("{\"version\":\xff\x00"))

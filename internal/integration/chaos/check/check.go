@@ -25,7 +25,7 @@ const (
 	PoisonApplied     Kind = "effect of a failed handler"
 	WronglyDead       Kind = "quarantined for no planted cause"
 	PoisonMissed      Kind = "poison not quarantined"
-	LeftOpen          Kind = "still parked"
+	LeftOpen          Kind = "still parked or in the backlog"
 )
 
 // Violation is one broken promise.

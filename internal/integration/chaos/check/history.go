@@ -29,7 +29,7 @@ type History struct {
 	// Effects has each consumer's, in any order.
 	Effects     map[string][]Effect
 	Quarantines []Quarantine
-	// Open are the parked events that still wait for something.
+	// Open are the events that are still in a backlog, or parked and waiting for something.
 	Open []Quarantine
 	// Receipts is how long the run let consumers remember an event.
 	Receipts time.Duration

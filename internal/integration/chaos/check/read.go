@@ -27,6 +27,7 @@ const ProducerTables = `
 const ConsumerTables = `
 	CREATE TABLE turns (stream text COLLATE "C" PRIMARY KEY, turn int8 NOT NULL);
 	CREATE TABLE effects (event_id text NOT NULL, stream text NOT NULL, version int8 NOT NULL, amount int8 NOT NULL, turn int8 NOT NULL);
+	CREATE TABLE keys (key text PRIMARY KEY, calls int8 NOT NULL);
 	CREATE TABLE mended (event_id text PRIMARY KEY);`
 
 // WatchLetters is SQL that copies each quarantine in a schema of Waybill's as it commits. A letter that is later
@@ -64,13 +65,20 @@ func (db Database) OpenLetters(ctx context.Context) (open []Quarantine, err erro
 	return open, err
 }
 
+// Backlog is how many events a consumer has acknowledged and not yet dealt with.
+func (db Database) Backlog(ctx context.Context) (events int64, err error) {
+	err = db.QueryRow(ctx, `SELECT count(*) FROM waybill.backlog`).Scan(&events)
+	return events, err
+}
+
 // Read gathers the history of a run whose processes have ended.
 func Read(ctx context.Context, producer Database, consumers map[string]Database, log Log) (*History, error) {
 	h := &History{Effects: map[string][]Effect{}}
 	err := appendRows(ctx, &h.Changes, producer, `SELECT event_id, stream, version, amount, poison, victim, mendable, at FROM changes`)
 	for name, db := range consumers {
 		var effects []Effect
-		err = errors.Join(err, appendRows(ctx, &effects, db, `SELECT event_id, stream, version, amount, turn FROM effects`))
+		err = errors.Join(err, appendRows(ctx, &effects, db, `SELECT event_id, stream, version, amount, turn FROM effects`),
+			appendRows(ctx, &h.Open, db, `SELECT consumer, event_id, 'backlog', stored_at FROM waybill.backlog`))
 		h.Effects[name] = effects
 	}
 	all := maps.Clone(consumers)

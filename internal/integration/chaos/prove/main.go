@@ -1,7 +1,7 @@
 // Prove shows that the chaos checker can fail. It plants a known fault in a scratch copy of the library, runs the
 // harness built on that copy, and requires the violation that the fault must cause:
 //
-//	go run -C internal/integration ./chaos/prove                   all four, about 40 seconds each
+//	go run -C internal/integration ./chaos/prove                   all six, about 40 seconds each
 //	go run -C internal/integration ./chaos/prove -plant holes      those whose names contain this
 //
 // Arguments after "--" go to the harness.

@@ -61,14 +61,34 @@ var plants = []plant{
 	},
 	{
 		name: "receipt-outside-the-transaction", caughtAs: check.SkippedByConsumer, faults: "terminated|COMMIT|database cut",
-		pkg: "inbox", receiver: "group", method: "queueLock",
-		source: `import "github.com/jackc/pgx/v5"
-			func (g *group) queueLock(batch *pgx.Batch) {
-				g.queueLockSound(batch)
-				for _, sql := range []string{"CLOSE ALL", "COMMIT", "BEGIN", "DECLARE waybill_commit_guard CURSOR FOR SELECT"} {
+		pkg: "inbox/internal/store", receiver: "Store", method: "QueueClaim",
+		source: `import ("github.com/jackc/pgx/v5"; "github.com/parcelflow/waybill/inbox/internal/work")
+			func (s *Store) QueueClaim(batch *pgx.Batch, e *work.Event, claimed *bool) {
+				s.QueueClaimSound(batch, e, claimed)
+				for _, sql := range []string{"COMMIT", "BEGIN"} {
 					batch.Queue(sql)
 				}
 			}`,
+	},
+	{
+		name: "backlog-row-deleted-when-loaded", caughtAs: check.SkippedByConsumer, faults: "load|SIGKILL of a consumer",
+		pkg: "inbox/internal/store", receiver: "Store", method: "Exchange",
+		source: `import ("context"; "github.com/parcelflow/waybill/inbox/internal/schedule")
+			func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []Place) Fetched {
+				fetched := s.ExchangeSound(ctx, x, finished)
+				var loaded []Place
+				for _, l := range fetched.Events {
+					loaded = append(loaded, l.Place)
+				}
+				s.ExchangeSound(ctx, &schedule.Exchange{}, loaded)
+				return fetched
+			}`,
+	},
+	{
+		name: "acknowledgement-before-the-standby", caughtAs: check.SkippedByConsumer, faults: "failover to a stalled standby",
+		pkg: "inbox/internal/store", receiver: "Store", method: "Confirm",
+		source: `import "context"
+			func (s *Store) Confirm(context.Context, Server) error { return nil }`,
 	},
 }
 
@@ -118,7 +138,7 @@ func (p plant) apply(folder string) (map[string]string, error) {
 		if before, after, found := strings.Cut(string(text), anchor+"("); found && !strings.HasSuffix(path, "_test.go") {
 			return map[string]string{
 				path:                                before + anchor + "Sound(" + after,
-				filepath.Join(folder, "planted.go"): "package " + p.pkg + "\n" + p.source + "\n",
+				filepath.Join(folder, "planted.go"): "package " + filepath.Base(p.pkg) + "\n" + p.source + "\n",
 			}, nil
 		}
 	}

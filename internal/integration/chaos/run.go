@@ -162,6 +162,7 @@ func (w *world) awaitRest(ctx context.Context, deadline time.Time) error {
 		if err == nil {
 			return nil
 		}
+		w.journal.Printf("not at rest: %v", err)
 		if time.Now().After(deadline) || !retry.Sleep(ctx, time.Second) {
 			return fmt.Errorf("not at rest %s after the last fault: %w", w.settle, err)
 		}

@@ -106,7 +106,11 @@ func playRole(spec string) error {
 }
 
 func (r role) connect(ctx context.Context, database string) (*pgxpool.Pool, error) {
-	return pgxpool.New(ctx, pgtest.WithDatabase(r.DSN, database)+"&pool_max_conns=6&application_name=chaos-"+r.Name)
+	conns := 6
+	if r.Job == consumerJob {
+		conns = 12 // each event's commit waits for the standby, so it takes more workers to keep up
+	}
+	return pgxpool.New(ctx, fmt.Sprintf("%s&pool_max_conns=%d&application_name=chaos-%s", pgtest.WithDatabase(r.DSN, database), conns, r.Name))
 }
 
 func (r role) random(stream int) *rand.Rand { return rand.New(rand.NewPCG(r.Seed, uint64(stream))) }

@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	// maxLag is how far a consumer may fall behind before the writers slow down. It keeps the time to settle a measure
-	// of recovery, and not of the machine's speed.
-	maxLag = 12_000
+	// maxBehind is how far a consumer may fall behind before the writers slow down. It keeps the time to settle a
+	// measure of recovery, and not of the machine's speed.
+	maxBehind = 6000
 	// slack bounds all that a run does beside injecting faults and settling.
 	slack = 10 * time.Minute
 )
@@ -129,27 +129,38 @@ func (w *world) backlog(ctx context.Context) (most int64, err error) {
 	return most, err
 }
 
-// pace slows the writers down while a consumer is far behind, or the broker has been down for a while.
+// behind counts the committed events that the slowest consumer lacks, wherever they wait.
+func (w *world) behind(ctx context.Context) (most int64, err error) {
+	ctx, cancel := context.WithTimeout(ctx, strikePatience)
+	defer cancel()
+	var committed int64
+	err = w.producer.QueryRow(ctx, `SELECT count(*) FROM changes`).Scan(&committed)
+	for _, db := range w.consumers {
+		var applied int64
+		err = errors.Join(err, db.QueryRow(ctx, `SELECT count(*) FROM effects`).Scan(&applied))
+		most = max(most, committed-applied)
+	}
+	return most, err
+}
+
+// pace slows the writers down while a consumer is far behind.
 func (w *world) pace(ctx context.Context) {
-	lastAnswer := time.Now()
 	for progress := time.Tick(30 * time.Second); retry.Sleep(ctx, 500*time.Millisecond); {
-		lag, err := w.lag(ctx)
-		if err == nil {
-			lastAnswer = time.Now()
+		behind, err := w.behind(ctx)
+		if err != nil {
+			continue // while the database cannot answer, the writers cannot write either
 		}
-		// While the database cannot answer, the writers cannot write either.
-		backlog, _ := w.backlog(ctx)
-		lag += backlog
-		w.tally.noteBacklog(backlog)
-		if lag > maxLag || time.Since(lastAnswer) > 3*time.Second {
-			err = errors.Join(err, os.WriteFile(w.holdFile(), nil, 0o600))
-		} else if err == nil {
+		if behind > maxBehind {
+			err = os.WriteFile(w.holdFile(), nil, 0o600)
+		} else {
 			err = os.RemoveAll(w.holdFile())
 		}
-		w.journal.Printf("lag %d, of which %d in a backlog, error: %v", lag, backlog, err)
+		backlog, countErr := w.backlog(ctx)
+		w.tally.noteBacklog(backlog)
+		w.journal.Printf("%d behind, %d in a backlog, error: %v", behind, backlog, errors.Join(err, countErr))
 		select {
 		case <-progress:
-			fmt.Printf("%s: %d faults so far, and consumers at most %d behind\n", time.Now().UTC().Format(time.TimeOnly), w.tally.faultCount(), lag)
+			fmt.Printf("%s: %d faults so far, and consumers at most %d behind\n", time.Now().UTC().Format(time.TimeOnly), w.tally.faultCount(), behind)
 		default:
 		}
 	}

@@ -52,7 +52,7 @@ func (r role) operate(ctx context.Context, producer *pgxpool.Pool) error {
 		}
 		since := time.Now().Add(-between(random, 0, replayWindow))
 		_, err := admin.Republish(ctx, decision, outbox.RepublishRequest{
-			Selection: outbox.Selection{Tenant: pick(random, tenants), Since: since, Until: since.Add(500 * time.Millisecond)},
+			Tenant: pick(random, tenants), Since: since, Until: since.Add(500 * time.Millisecond),
 		})
 		return noteUnless(err, "operator: republish")
 	})

@@ -9,8 +9,8 @@ import (
 	"os"
 	"sync"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/time/rate"
@@ -164,7 +164,7 @@ func (o order) run(ctx context.Context, pool *pgxpool.Pool) error {
 		_, err := tx.Exec(ctx, `PREPARE TRANSACTION '`+wholeRun+`'`, pgx.QueryExecModeSimpleProtocol)
 		return err
 	case preparedCommit, preparedRollback:
-		name := " '" + uuid.NewString() + "'"
+		name := " '" + uuid.New().String() + "'"
 		if _, err := tx.Exec(ctx, `PREPARE TRANSACTION`+name, pgx.QueryExecModeSimpleProtocol); err != nil {
 			return err
 		}
@@ -205,7 +205,7 @@ func (o order) store(ctx context.Context, tx pgx.Tx) error {
 			data.Poison, data.Victim = o.poison, o.victim
 		}
 		draft := data.draft(key, o.outside || rand.IntN(25) == 0)
-		draft.EventID, draft.Unsequenced = uuid.Must(uuid.NewV7()).String(), data.Version == 0
+		draft.EventID, draft.Unsequenced = uuid.NewV7().String(), data.Version == 0
 		drafts, ids, streams = append(drafts, draft), append(ids, draft.EventID), append(streams, stream)
 		numbers, amounts = append(numbers, data.Version), append(amounts, data.Amount)
 	}

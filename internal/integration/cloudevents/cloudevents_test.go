@@ -91,13 +91,13 @@ func TestTheSDKReadsWhatWeWrite(t *testing.T) {
 		for kind, payload := range payloads {
 			t.Run(name+"/"+kind, func(t *testing.T) {
 				t.Parallel()
-				ours := envelope.Event{Data: []byte(payload.data), Header: envelope.Header{
+				ours := envelope.Event{
 					EventID: "evt-1", EventType: "OrderAccepted", EventVersion: 2, Source: "order-service", Topic: "orders",
 					TenantID: "tn-ä", AggregateID: "ord-701", AggregateSequence: 1<<53 + 1, ClosesStream: true,
 					OccurredAt: occurred, AppendedAt: occurred.Add(time.Second), TraceID: "trace-1", TraceParent: traceParent,
 					TraceState: "a=b", CorrelationID: "cart-9", CausationID: "evt-0", Metadata: map[string]string{"Actor": "zoe"},
-					ContentType: payload.contentType,
-				}}
+					ContentType: payload.contentType, Data: []byte(payload.data),
+				}
 				message, err := test.codec.Encode(ours)
 				require.NoError(t, err)
 				theirs, mode := readKafka(t, message)

@@ -170,9 +170,9 @@ func (c oldFormat) Decode(m bus.Message) (envelope.Event, error) {
 	if m.Headers["ce_id"] != "" {
 		return c.CloudEvents.Decode(m)
 	}
-	return envelope.Event{Data: m.Body, Header: envelope.Header{
+	return envelope.Event{
 		EventID: m.Headers["x-id"], EventType: m.Headers["x-type"], EventVersion: 1,
 		Source: "order-service", Topic: m.Topic, TenantID: m.Headers["x-org"], AggregateID: m.Headers["x-order"],
-		CorrelationID: m.Headers["correlation_id"],
-	}}, nil
+		CorrelationID: m.Headers["correlation_id"], Data: m.Body,
+	}, nil
 }

@@ -154,7 +154,10 @@ func report(s *schedule.Scheduler, now time.Time, it *item, r schedule.Report) {
 	if it.outcome.Woke {
 		s.Due(it.Tenant, now)
 	}
-	if it.outcome.Result == work.Retrying && it.outcome.DueIn > 0 {
-		s.Due(it.Tenant, now.Add(it.outcome.DueIn))
+	switch wait := it.outcome.DueIn; {
+	case wait > time.Second/2:
+		s.DueAbout(it.Tenant, now.Add(wait))
+	case wait > 0:
+		s.Due(it.Tenant, now.Add(wait))
 	}
 }

@@ -11,9 +11,6 @@ import (
 	"github.com/parcelflow/waybill/inbox/internal/work"
 )
 
-// gatherTime lets retries that are due close together be loaded together.
-const gatherTime = 50 * time.Millisecond
-
 // shift is one spell of working on what is stored: the backlog, and the parked rows that are due.
 type shift struct {
 	scope
@@ -116,7 +113,7 @@ func (g *Engine) exchange(in *shift, order *schedule.Exchange) {
 	g.tell(func(s *schedule.Scheduler, now time.Time) {
 		s.Exchanged(now, fetched.Answer)
 		for tenant, wait := range fetched.DueIn {
-			s.Due(tenant, now.Add(max(wait, gatherTime)))
+			s.DueAbout(tenant, now.Add(wait))
 		}
 	})
 }

@@ -146,7 +146,7 @@ func (s *Scheduler) wantStreams(x *Exchange) {
 // It takes only a little ahead, which leaves the rest to other replicas.
 func (s *Scheduler) want(x *Exchange, t *tenant, most int) (asked bool) {
 	search, due := !t.searchFrom.IsZero() && !s.stored.paused, !t.dueAt.IsZero() && s.reached(t.dueAt)
-	if !search && !due {
+	if (!search || t.spareBacklog > 0) && (!due || t.spareParked > 0) {
 		return false
 	}
 	ahead := min(s.streamsAhead(t), most)
@@ -165,11 +165,12 @@ func (s *Scheduler) want(x *Exchange, t *tenant, most int) (asked bool) {
 			parked.Skip, parkedWaiting = append(parked.Skip, key), parkedWaiting+waiting
 		}
 	}
-	if search && backlogWaiting <= ahead/2 {
+	t.spareBacklog, t.spareParked = backlogWaiting-ahead/2, parkedWaiting-ahead/2
+	if search && t.spareBacklog <= 0 {
 		backlog.Tenant, backlog.Limit, backlog.From = t.name, ahead, t.searchFrom
 		x.Search, t.searchFrom, asked = append(x.Search, backlog), time.Time{}, true
 	}
-	if due && parkedWaiting <= ahead/2 {
+	if due && t.spareParked <= 0 {
 		parked.Tenant, parked.Limit = t.name, ahead
 		x.Due, t.dueAt, asked = append(x.Due, parked), time.Time{}, true
 	}
@@ -235,9 +236,23 @@ func (s *Scheduler) take(x *Exchange, a Answer) {
 	for _, e := range a.Backlog {
 		s.load(e, inBacklog)
 	}
-	for _, e := range a.Parked {
+	s.takeParked(x.Due, a.Parked)
+}
+
+// takeParked asks for more at once only if a limit may have cut the answer short.
+func (s *Scheduler) takeParked(wants []Want, events []*Event) {
+	loaded, bytes := map[string]int{}, 0
+	for _, e := range events {
 		s.load(e, inParked)
-		s.due(s.tenantOf(e.Tenant), s.now.Add(tidyDelay)) // it may have more
+		loaded[e.Tenant]++
+		bytes += e.Bytes
+	}
+	for _, want := range wants {
+		if loaded[want.Tenant] >= want.Limit || bytes >= tenantBytes/4 {
+			s.Due(want.Tenant, s.now)
+		} else if loaded[want.Tenant] > 0 {
+			s.DueAbout(want.Tenant, s.now)
+		}
 	}
 }
 
@@ -273,7 +288,7 @@ func (s *Scheduler) load(e *Event, from home) {
 		return
 	}
 	st := s.streamOf(e.Stream, e.Tenant)
-	e.home = from
+	e.home, st.followsBacklog = from, st.followsBacklog || from == inBacklog // a stop meanwhile has forgotten that
 	s.enqueue(st, e)
 	s.countLoaded(e, 1)
 	if !st.wakeAt.IsZero() {

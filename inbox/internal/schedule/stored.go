@@ -54,6 +54,11 @@ func (s *Scheduler) SetPaused(paused bool) { s.stored.paused = paused }
 // Due tells that one of a tenant's parked rows is due at the given time.
 func (s *Scheduler) Due(tenantName string, at time.Time) { s.due(s.tenantOf(tenantName), at) }
 
+// DueAbout is Due for a row that can wait a little, so that one exchange loads those of many tenants.
+func (s *Scheduler) DueAbout(tenantName string, at time.Time) {
+	s.Due(tenantName, at.Add(patience-time.Duration(at.UnixNano())%patience))
+}
+
 func (s *Scheduler) due(t *tenant, at time.Time) {
 	t.dueAt = earliest(t.dueAt, at)
 	s.waitToLoad(t)
@@ -106,6 +111,9 @@ func (s *Scheduler) dropLoaded(st *stream) {
 // refileStored keeps a stream leased for as long as it has stored work here.
 func (s *Scheduler) refileStored(st *stream) {
 	w, t := &s.stored, st.tenant
+	if w.leased[st.key] == st {
+		t.spareBacklog, t.spareParked = t.spareBacklog-1, t.spareParked-1
+	}
 	if st.followsBacklog && st.fromBacklog == 0 {
 		if st.followsBacklog = w.active; w.active && !st.needsRefill {
 			st.needsRefill = true

@@ -24,6 +24,8 @@ type tenant struct {
 	searchFrom time.Time
 	// dueAt is set if it has parked rows to load, and says from when.
 	dueAt time.Time
+	// So many of its leased streams must change before it can need more. That saves counting them each time.
+	spareBacklog, spareParked int
 	// waitsToLoad is set while it is in storedWork.tenants.
 	waitsToLoad bool
 	// leased has its streams that this replica has a lease on.

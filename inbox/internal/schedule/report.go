@@ -71,9 +71,9 @@ func (s *Scheduler) returnToQueue(e *Event, r Report) {
 	if r.Status != Elsewhere {
 		return
 	}
-	// Those behind it would each take a job to learn the same.
+	// The others would each take a job to learn the same. They go in order, so that a limit leaves no gap.
 	for _, next := range slices.Clone(st.queue) {
-		if next.batch != nil && next.Sequence >= e.Sequence && !s.setAside(next) {
+		if next.batch != nil && !s.setAside(next) {
 			s.sleep(st, surveyInterval)
 		}
 	}

@@ -59,6 +59,9 @@ func (s *Scheduler) Report(now time.Time, e *Event, r Report) {
 	default:
 		s.returnToQueue(e, r)
 	}
+	if st.yields && st.running == 0 {
+		s.yield(st)
+	}
 	s.refile(st)
 }
 
@@ -68,12 +71,15 @@ func (s *Scheduler) returnToQueue(e *Event, r Report) {
 	if r.Wait > 0 {
 		s.sleep(st, r.Wait)
 	}
-	if r.Status != Elsewhere {
-		return
-	}
-	// The others would each take a job to learn the same. They go in order, so that a limit leaves no gap.
-	for _, next := range slices.Clone(st.queue) {
-		if next.batch != nil && !s.setAside(next) {
+	st.yields = st.yields || r.Status == Elsewhere
+}
+
+// yield sets aside all that a stream has from batches, since each would take a job
+// to learn the same. They go in order, so that a tenant's limit leaves no gap.
+func (s *Scheduler) yield(st *stream) {
+	st.yields = false
+	for _, e := range slices.Clone(st.queue) {
+		if e.batch != nil && !s.setAside(e) {
 			s.sleep(st, surveyInterval)
 		}
 	}

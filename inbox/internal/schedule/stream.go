@@ -17,6 +17,8 @@ type stream struct {
 	// running counts the events that its job has yet to report, and calling says that one is an outside call.
 	running int
 	calling bool
+	// yields is set if its job has found that it must go on from the backlog.
+	yields bool
 	// storing counts its events that are on their way to the backlog.
 	storing int
 	// wakeAt is set while the stream sleeps.

@@ -25,9 +25,11 @@ func (c *Consumer) assemble() error {
 	}
 	config := &c.config
 	c.decoder = decoder{config: config, routes: &c.routes}
+	lanes := c.assignLanes()
 	c.store = store.New(store.Config{
 		Pool: c.pool, Schema: c.schema, Consumer: config.Name, Isolation: config.Isolation,
 		LongestTimeout: c.routes.longestTimeout, StartAtFirstSeen: config.StartAtFirstSeen, Reader: c.decoder,
+		LaneKinds: c.kindsByLane(len(lanes)),
 	})
 	middleware := make([]work.Middleware, len(config.Middleware))
 	for i, m := range config.Middleware {
@@ -41,7 +43,7 @@ func (c *Consumer) assemble() error {
 		},
 		Middleware: middleware, Shares: config.MaxBatch > 1, OnQuarantine: config.OnQuarantine,
 	})
-	plan := schedule.Config{Lanes: c.assignLanes(), BacklogRows: backlogRows, BacklogBytes: backlogBytes}
+	plan := schedule.Config{Lanes: lanes, BacklogRows: backlogRows, BacklogBytes: backlogBytes}
 	if plan.JobSize, plan.JobTime, plan.MixTenants = run.JobSize, run.JobTime, true; config.MaxBatch > 1 {
 		plan.JobSize, plan.JobTime, plan.MixTenants = config.MaxBatch, run.SharedJobTime, config.MixTenants
 	}
@@ -73,4 +75,14 @@ func (c *Consumer) assignLanes() []schedule.Lane {
 			"workers", workers, "transactions", share)
 	}
 	return lanes
+}
+
+func (c *Consumer) kindsByLane(lanes int) [][]string {
+	kinds := make([][]string, lanes)
+	for k, route := range c.routes.byKind {
+		if h := route.Handler; h != nil && h.Lane > 0 {
+			kinds[h.Lane] = append(kinds[h.Lane], store.KindKey(k.topic, k.eventType, k.version))
+		}
+	}
+	return kinds
 }

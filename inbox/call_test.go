@@ -182,3 +182,44 @@ func TestASuccessfulCallIsNotRepeatedAfterAShortDatabaseOutage(t *testing.T) {
 	w.await(1, `$.receipts`)
 	require.EqualValues(t, 1, calls.Load())
 }
+
+func TestACancelledApplyLeavesNoRunOfACallThatWasNeverMade(t *testing.T) {
+	w := newWorld(t)
+	unlock := w.lockRow()
+	w.exec(`
+		CREATE FUNCTION $.stall() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS 'BEGIN UPDATE $.locked SET id = 1; RETURN NEW; END';
+		CREATE TRIGGER stall BEFORE INSERT ON $.runs FOR EACH ROW EXECUTE FUNCTION $.stall()`)
+	replica := func() *inbox.Consumer {
+		return w.caller(w.bare(inbox.Config{}), func(context.Context, orderEvent) error { return nil })
+	}
+	ctx, cancel := context.WithCancel(w.ctx)
+	defer cancel()
+	event := msg("tn-a/o#1")
+	var applying sync.WaitGroup
+	applying.Go(func() {
+		_, err := replica().Apply(ctx, event)
+		assert.ErrorIs(t, err, context.Canceled)
+	})
+	w.awaitLockWait()
+	cancel()
+	unlock()
+	applying.Wait()
+	w.await(1, `$.positions`)
+	w.await(0, `$.runs`)
+	w.expect(replica(), event, "applied")
+	w.requireOrder(1)
+}
+
+// The leak check at the end of the tests would find a goroutine that went on trying.
+func TestRunGivesUpAResultThatItCannotRecord(t *testing.T) {
+	w, provider := newWorld(t), newHold()
+	c := w.caller(w.bare(patient), func(ctx context.Context, _ orderEvent) error { return provider.wait(ctx) })
+	stop := w.start(c, nil)
+	require.NoError(t, c.Deliver(w.ctx, grid("tn-a", 1, 1)))
+	provider.awaitWaiting(t, 1)
+	w.exec(`ALTER TABLE $.receipts ADD CHECK (false)`)
+	close(provider.opened)
+	w.await(1, `$.effects`)
+	stop()
+	assert.Equal(t, 1, w.count(`$.backlog`))
+}

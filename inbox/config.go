@@ -33,7 +33,7 @@ type Config struct {
 	DefaultTenant string
 	// MaxEventBytes quarantines larger events. The default is [envelope.DefaultMaxBytes].
 	MaxEventBytes int
-	// IgnoreOtherTypes drops the types that have no handler. By default they
+	// IgnoreOtherTypes drops the types of its topics that have no handler. By default they
 	// are quarantined until a replica handles them or names them in [Ignore].
 	IgnoreOtherTypes bool
 	// NewestWins applies any event above the stream's position and drops

@@ -32,7 +32,7 @@ func (d decoder) fromMessages(messages []bus.Message) []*work.Event {
 		for i := first; i < min(first+share, len(messages)); i++ {
 			own := messages[i]
 			own.Body, own.Headers = bytes.Clone(own.Body), maps.Clone(own.Headers)
-			events[i] = d.FromMessage(&own)
+			events[i] = d.routed(d.fromMessage(&own), d.routes.find)
 		}
 	}
 	var others sync.WaitGroup
@@ -44,7 +44,11 @@ func (d decoder) fromMessages(messages []bus.Message) []*work.Event {
 	return events
 }
 
-func (d decoder) FromMessage(message *bus.Message) *work.Event {
+func (d decoder) FromBacklog(message *bus.Message) *work.Event {
+	return d.routed(d.fromMessage(message), d.routes.findStored)
+}
+
+func (d decoder) fromMessage(message *bus.Message) *work.Event {
 	e := &work.Event{Message: message}
 	e.Event, e.Malformed = d.decode(*message)
 	if e.Malformed == nil {
@@ -54,7 +58,7 @@ func (d decoder) FromMessage(message *bus.Message) *work.Event {
 		e.Digest = rawDigest(e)
 	}
 	e.LetterID = ident.Of(d.config.Name, string(e.Digest[:]))
-	return d.routed(e)
+	return e
 }
 
 func (d decoder) FromRow(row *parked.Row) *work.Event {
@@ -63,16 +67,16 @@ func (d decoder) FromRow(row *parked.Row) *work.Event {
 	if e.Malformed == nil && row.Message != nil {
 		e.Digest = e.Event.Digest()
 	}
-	return d.routed(e)
+	return d.routed(e, d.routes.findStored)
 }
 
 func (d decoder) Takes(topic, eventType string, version int) bool {
-	return d.routes.find(kind{topic, eventType, version}).Missing == ""
+	return d.routes.findStored(kind{topic, eventType, version}).Missing == ""
 }
 
-func (d decoder) routed(e *work.Event) *work.Event {
+func (d decoder) routed(e *work.Event, find func(kind) *route) *work.Event {
 	e.Line = parked.Line(d.config.Name, e.Stream())
-	e.Route = &d.routes.find(kind{e.Topic, e.EventType, e.EventVersion}).Route
+	e.Route = &find(kind{e.Topic, e.EventType, e.EventVersion}).Route
 	return e
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -358,4 +359,37 @@ func TestWhatAStoppedReplicaSetAsideIsFinishedByAnother(t *testing.T) {
 	w.drain(w.consumer(inbox.Config{}))
 	w.requireOrder(60)
 	assert.Zero(t, w.count(`$.backlog`))
+}
+
+func TestAnOutageOutlastsARestart(t *testing.T) {
+	for _, kind := range []string{"transaction", "call", "transaction, after another tenant's success"} {
+		t.Run(kind, func(t *testing.T) {
+			w := newWorld(t)
+			replica := func() *inbox.Consumer {
+				config := inbox.Config{Retry: inbox.RetryPolicy{MaxAttempts: 3, FirstDelay: time.Hour}, OutageThreshold: 4}
+				fail := func(e orderEvent) error {
+					if e.TenantID == "tn-a" {
+						return errBoom
+					}
+					return nil
+				}
+				if kind != "call" {
+					return w.consumer(config, func(_ context.Context, _ pgx.Tx, e orderEvent) error { return fail(e) })
+				}
+				c := w.bare(config)
+				inbox.HandleExternal(c, accepted, func(_ context.Context, _ string, e orderEvent) error { return fail(e) })
+				return c
+			}
+			w.apply(replica(), grid("tn-a", 30, 1)...)
+			require.Greater(t, w.count(`$.parked WHERE cause = 'OUTAGE'`), 20)
+			next := replica()
+			if strings.Contains(kind, "success") {
+				w.expect(next, msg("tn-b/o#1"), "applied")
+			}
+			for range 4 {
+				w.retryNow(next)
+			}
+			assert.Zero(t, w.count(`$.parked WHERE state = 'quarantined'`), "dead letters of an outage")
+		})
+	}
 }

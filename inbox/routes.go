@@ -121,6 +121,14 @@ func (r *routes) find(k kind) *route {
 	return unhandledRoute
 }
 
+// findStored ignores nothing of a topic that this replica does not read. A newer one may have stored it.
+func (r *routes) findStored(k kind) *route {
+	if _, reads := slices.BinarySearch(r.topics, k.topic); !reads {
+		return unhandledRoute
+	}
+	return r.find(k)
+}
+
 // upcasting takes an event one version on, and hands it to the next route.
 func (r *routes) upcasting(from *route) work.Call {
 	next := r.byKind[from.next]

@@ -403,3 +403,15 @@ func TestASlowHookHoldsUpNoOtherStream(t *testing.T) {
 	w.await(2, `$.effects`)
 	assert.NoError(t, (<-hookCtx).Err(), "it waited until the hook ran out of time")
 }
+
+func TestAHookMayApplyAnEventOfItsStream(t *testing.T) {
+	w := newWorld(t)
+	var c *inbox.Consumer
+	var hookErr error
+	c = w.consumer(inbox.Config{OnQuarantine: func(ctx context.Context, _ deadletter.Notice) {
+		_, hookErr = c.Apply(ctx, msg("tn-a/o#1")) // it has fetched the missing event
+	}})
+	w.apply(c, msg("tn-a/o#2"))
+	assert.NoError(t, hookErr)
+	assert.Equal(t, 2, w.position("tn-a/o"))
+}

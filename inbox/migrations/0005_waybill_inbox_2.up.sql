@@ -59,8 +59,9 @@ BEGIN
   END LOOP;
 END $waybill$;
 
--- Tenants take turns at their due rows.
-CREATE INDEX parked_due_tenants ON waybill.parked (owner, tenant_id, due_at) WHERE due_at > '-infinity';
+-- Tenants take turns at their due rows, and retries keep no other row waiting.
+CREATE INDEX parked_due_tenants ON waybill.parked (owner, (state = 'retrying' AND request IS NULL), tenant_id, due_at)
+  WHERE due_at > '-infinity';
 
 ALTER TABLE waybill.consumers
   ADD crashed_at timestamptz, -- when a replica was last found dead
@@ -121,6 +122,11 @@ BEGIN
   -- An event with no place in a line has its receipt for a lock.
   IF FOUND AND its_sequence = 0 THEN
     PERFORM WHERE NOT EXISTS (SELECT FROM waybill.parked WHERE id = letter);
+  END IF;
+  -- No erasure covers an event that tells no time, but one may have emptied its row since it was loaded.
+  IF FOUND AND appended IS NULL THEN
+    PERFORM WHERE NOT EXISTS (
+      SELECT FROM waybill.backlog WHERE stream IN (its_line, letter) AND turn = its_sequence AND id = letter AND message IS NULL);
   END IF;
   IF NOT FOUND THEN
     RAISE 'the event is no longer new and next: the consumer will look again' USING ERRCODE = 'serialization_failure';

@@ -24,16 +24,18 @@ func Scan(row pgx.CollectableRow) (*Row, error) {
 		digest, body           []byte
 		message, repairHeaders *string
 		repaired               bool
+		age                    time.Duration
 		repair                 Repair
 	)
 	err := row.Scan((*[16]byte)(&r.ID), &r.Owner, &r.Revision, &r.State, &r.Cause, &r.Scheduled, &r.InLine, &r.Turn,
 		&h.Source, &h.Topic, &h.TenantID, &h.AggregateID, &h.AggregateSequence, &h.ClosesStream,
 		&h.EventID, &h.EventType, &h.EventVersion, &h.TraceID, &appendedAt, &digest, &r.ExpectedSequence,
 		&message, &body, &repaired, &repairHeaders, &repair.Body, &repair.Version,
-		&r.Attempts, &r.Deferrals, &r.Crashes, &r.Age, &r.HasHistory, &r.Request, &r.Decided)
+		&r.Attempts, &r.Deferrals, &r.Crashes, &age, &r.HasHistory, &r.Request, &r.Decided)
 	if err != nil {
 		return nil, err
 	}
+	r.ParkedAt = time.Now().Add(-age)
 	copy(r.Digest[:], digest)
 	if appendedAt != nil {
 		h.AppendedAt = appendedAt.UTC()

@@ -50,8 +50,8 @@ type Row struct {
 	Repair  *Repair
 
 	Attempts, Deferrals, Crashes int
-	// Age is how long it had been parked when it was loaded.
-	Age time.Duration
+	// ParkedAt is on this process's clock, which may differ from the database's.
+	ParkedAt time.Time
 	// HasHistory is whether the event ever failed or was quarantined.
 	HasHistory bool
 

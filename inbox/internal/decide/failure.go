@@ -22,7 +22,7 @@ func (r *Rules) afterFailure(e *work.Event, now time.Time) Verdict {
 		return park(work.Quarantined, deadletter.PermanentFailure)
 	case class == work.Transient:
 		return retryIn(policy.Delay(row.Deferrals+1), deadletter.TransientFailure)
-	case inOutage && asked == 0 && max(outageAge, row.Age) < longestOutage:
+	case inOutage && asked == 0 && outageAge < longestOutage && (e.Row == nil || now.Sub(row.ParkedAt) < longestOutage):
 		slowed := retry.Delay(1, max(outageAge/4, 200*time.Millisecond), 5*time.Minute)
 		return retryIn(max(slowed, policy.Delay(row.Attempts+1)), deadletter.Outage)
 	case row.Attempts+1 >= policy.MaxAttempts:

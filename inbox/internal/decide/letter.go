@@ -19,6 +19,9 @@ func (r *Rules) planRow(s *Step) {
 	change := &parked.Change{Row: s.AsRow(r.Consumer), DueIn: v.DueIn, Failure: s.explain(), Outcome: string(v.Result)}
 	row := &change.Row
 	row.Cause = cmp.Or(v.Cause, row.Cause)
+	if s.Facts.Erased {
+		row.Message, row.Header.TraceID = nil, ""
+	}
 	switch {
 	case v.Result.IsParked():
 		row.State = deadletter.State(v.Result)

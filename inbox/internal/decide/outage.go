@@ -1,6 +1,8 @@
 package decide
 
 import (
+	"cmp"
+	"maps"
 	"sync"
 	"time"
 
@@ -11,6 +13,9 @@ import (
 // longestOutage is how long attempts are spared. Events that always fail must
 // become dead letters even if no good one ever comes to show that they are at fault.
 const longestOutage = 24 * time.Hour
+
+// loadTime allows for a row's ParkedAt, which is late by as long as loading it took.
+const loadTime = 5 * time.Second
 
 // Outages notices a handler whose dependency is down, for one tenant or for
 // all. It is safe for concurrent use.
@@ -23,38 +28,51 @@ type Outages struct {
 }
 
 type handlerHealth struct {
-	// all counts failures since the handler last succeeded for any tenant.
+	// all counts failures since the handler last succeeded for any tenant, and counted how many of those each tenant had.
 	all     streak
-	tenants map[string]*streak
-	// counted is how many of those each tenant had.
 	counted map[string]int
-	// succeeded is set once the handler has worked in this process.
-	succeeded bool
+	tenants map[string]*streak
+	sweptAt time.Time
 }
 
 type streak struct {
 	failures int
 	// since is set once the streak is an outage.
 	since time.Time
+	// succeededAt is when the streak before it ended, and seenAt when the handler last ran.
+	succeededAt, seenAt time.Time
 }
 
-// add reports whether this failure begins an outage.
-func (s *streak) add(threshold int, now time.Time) bool {
-	if s.failures++; s.failures != threshold {
+// add reports whether these failures begin an outage.
+func (s *streak) add(failures, threshold int, now time.Time) bool {
+	if s.failures += failures; s.failures < threshold || !s.since.IsZero() {
 		return false
 	}
 	s.since = now
 	return true
 }
 
-func (o *Outages) of(h *work.Handler) *handlerHealth {
-	if o.handlers[h] == nil {
-		if o.handlers == nil {
-			o.handlers = map[*work.Handler]*handlerHealth{}
-		}
-		o.handlers[h] = &handlerHealth{tenants: map[string]*streak{}, counted: map[string]int{}}
+// of returns the state of the event's handler, and that for its tenant.
+func (o *Outages) of(e *work.Event, now time.Time) (*handlerHealth, *streak) {
+	if o.handlers == nil {
+		o.handlers = map[*work.Handler]*handlerHealth{}
 	}
-	return o.handlers[h]
+	h := o.handlers[e.Route.Handler]
+	if h == nil {
+		h = &handlerHealth{tenants: map[string]*streak{}, counted: map[string]int{}}
+		o.handlers[e.Route.Handler] = h
+	}
+	if now.Sub(h.sweptAt) > time.Hour {
+		h.sweptAt = now
+		maps.DeleteFunc(h.tenants, func(_ string, s *streak) bool { return now.Sub(s.seenAt) > 2*longestOutage })
+	}
+	own := h.tenants[e.TenantID]
+	if own == nil {
+		own = &streak{}
+		h.tenants[e.TenantID] = own
+	}
+	own.seenAt = now
+	return h, own
 }
 
 // Failed notes the event's failed run, and reports whether an outage begins with it.
@@ -65,32 +83,27 @@ func (o *Outages) Failed(e *work.Event, now time.Time) (begins bool) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	h := o.of(e.Route.Handler)
-	// Retries do not count, or a few bad events would look like an outage for
-	// ever. Those of an outage do after a restart, which must not end it.
-	isRetry := e.Row != nil && e.Row.Attempts+e.Row.Deferrals > 0
-	if isRetry && (h.succeeded || e.Row.Cause != deadletter.Outage) {
-		return false
+	h, own := o.of(e, now)
+	// Retries do not count, or a few bad events would look like an outage for ever.
+	// But one that was parked in an outage brings it to a replica that has seen no success since.
+	if row := e.Row; row != nil && row.Attempts+row.Deferrals > 0 {
+		return row.Cause == deadletter.Outage && own.succeededAt.Before(row.ParkedAt.Add(-loadTime)) && own.add(o.Threshold, o.Threshold, now)
 	}
-	if h.tenants[e.TenantID] == nil {
-		h.tenants[e.TenantID] = &streak{}
-	}
-	begins = h.tenants[e.TenantID].add(o.Threshold, now)
+	begins = own.add(1, o.Threshold, now)
 	// One tenant alone cannot make an outage of the whole handler.
 	if h.counted[e.TenantID] < o.Threshold/2 {
 		h.counted[e.TenantID]++
-		begins = h.all.add(o.Threshold, now) || begins
+		begins = h.all.add(1, o.Threshold, now) || begins
 	}
 	return begins
 }
 
 // Succeeded ends the outage of the event's tenant, and that of its whole handler.
-func (o *Outages) Succeeded(e *work.Event) {
+func (o *Outages) Succeeded(e *work.Event, now time.Time) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	h := o.of(e.Route.Handler)
-	h.all, h.succeeded = streak{}, true
-	delete(h.tenants, e.TenantID)
+	h, own := o.of(e, now)
+	h.all, *own = streak{}, streak{succeededAt: now, seenAt: now}
 	clear(h.counted)
 }
 
@@ -98,10 +111,7 @@ func (o *Outages) Succeeded(e *work.Event) {
 func (o *Outages) age(e *work.Event, now time.Time) (time.Duration, bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	h := o.of(e.Route.Handler)
-	since := h.all.since
-	if own := h.tenants[e.TenantID]; own != nil && !own.since.IsZero() {
-		since = own.since
-	}
+	h, own := o.of(e, now)
+	since := cmp.Or(own.since, h.all.since)
 	return now.Sub(since), !since.IsZero()
 }

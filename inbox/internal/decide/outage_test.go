@@ -70,10 +70,10 @@ func TestAnOutageBeginsOnceAtTheThresholdForOneTenantAndHandler(t *testing.T) {
 func TestOnlyItsOwnSuccessEndsATenantsOutage(t *testing.T) {
 	s := newService()
 	s.fail(threshold, s.ran("a", errDown, nil))
-	if s.Outages.Succeeded(s.ran("b", nil, nil)); !s.spares("a") {
+	if s.Outages.Succeeded(s.ran("b", nil, nil), noon); !s.spares("a") {
 		t.Error("another tenant's success ended the outage")
 	}
-	if s.Outages.Succeeded(s.ran("a", nil, nil)); s.spares("a") {
+	if s.Outages.Succeeded(s.ran("a", nil, nil), noon); s.spares("a") {
 		t.Error("the outage outlasted a success")
 	}
 }
@@ -86,7 +86,7 @@ func TestAHandlerThatFailsForEveryTenantIsOutUntilAnySuccess(t *testing.T) {
 	if !s.spares("new") {
 		t.Fatal("no outage of the whole handler")
 	}
-	if s.Outages.Succeeded(s.ran("z", nil, nil)); s.spares("new") || s.spares("a") {
+	if s.Outages.Succeeded(s.ran("z", nil, nil), noon); s.spares("new") || s.spares("a") {
 		t.Error("the outage outlasted a success")
 	}
 }
@@ -105,7 +105,7 @@ func TestWhichFailuresAreSignsOfAnOutage(t *testing.T) {
 		"undecodable data":                   {work.Mark(errDown, work.Undecodable, 0), nil, false},
 		"a first try after waiting":          {errDown, &parked.Row{}, true},
 		"a retry":                            {errDown, &parked.Row{Attempts: 1, Cause: deadletter.HandlerFailed}, false},
-		"an outage's retry, after a restart": {errDown, &parked.Row{Deferrals: 1, Cause: deadletter.Outage}, true},
+		"an outage's retry, after a restart": {errDown, &parked.Row{Deferrals: 1, Cause: deadletter.Outage, ParkedAt: noon.Add(-time.Hour)}, true},
 	} {
 		s := newService()
 		if s.fail(threshold, s.ran("a", c.err, c.row)); s.spares("a") != c.want {
@@ -116,8 +116,8 @@ func TestWhichFailuresAreSignsOfAnOutage(t *testing.T) {
 
 func TestBadEventsCannotReviveAnOutageAfterASuccess(t *testing.T) {
 	s := newService()
-	s.Outages.Succeeded(s.ran("a", nil, nil))
-	if s.fail(threshold, s.ran("a", errDown, &parked.Row{Deferrals: 1, Cause: deadletter.Outage})); s.spares("a") {
+	s.Outages.Succeeded(s.ran("a", nil, nil), noon)
+	if s.fail(threshold, s.ran("a", errDown, &parked.Row{Deferrals: 1, Cause: deadletter.Outage, ParkedAt: noon.Add(-time.Hour)})); s.spares("a") {
 		t.Error("retries made an outage")
 	}
 }
@@ -143,7 +143,7 @@ func TestAnOutageSlowsRetriesAndSparesAttemptsForADay(t *testing.T) {
 	}{
 		"within the day":    {e, 23 * time.Hour, deadletter.Outage},
 		"after it":          {e, 24 * time.Hour, deadletter.AttemptsExhausted},
-		"a day-old letter":  {s.ran("a", errDown, &parked.Row{Age: 24 * time.Hour}), 0, deadletter.AttemptsExhausted},
+		"a day-old letter":  {s.ran("a", errDown, &parked.Row{ParkedAt: noon.Add(-24 * time.Hour)}), 0, deadletter.AttemptsExhausted},
 		"RetryAfter":        {s.ran("a", work.Mark(errDown, work.Unknown, time.Minute), nil), 0, deadletter.AttemptsExhausted},
 		"a permanent error": {s.ran("a", work.Mark(errDown, work.Permanent, 0), nil), 0, deadletter.PermanentFailure},
 	} {

@@ -17,7 +17,7 @@ const tidyTime = 2 * time.Second
 
 // caller waits for a batch.
 type caller struct {
-	scope
+	*scope
 	ended chan struct{}
 }
 
@@ -31,7 +31,7 @@ func (c *caller) end() {
 func (g *Engine) Deliver(ctx context.Context, events []*work.Event) error {
 	handlers, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	items, copies := g.distinct(events)
-	err := g.process(scope{ctx: handlers, stop: ctx, cancel: cancel}, items, true)
+	err := g.process(&scope{ctx: handlers, stop: ctx, cancel: cancel}, items, true)
 	if err == nil {
 		g.config.Observer.Duplicates(ctx, len(copies))
 	}
@@ -42,7 +42,7 @@ func (g *Engine) Deliver(ctx context.Context, events []*work.Event) error {
 // have freed have one too. An event that must wait in the backlog gets none.
 func (g *Engine) Apply(ctx context.Context, events []*work.Event) error {
 	items, copies := g.distinct(events)
-	if err := g.process(scope{ctx: ctx, stop: ctx}, items, false); err != nil {
+	if err := g.process(&scope{ctx: ctx, stop: ctx}, items, false); err != nil {
 		return err
 	}
 	var streams []uuid.UUID
@@ -104,7 +104,7 @@ func (g *Engine) drain(ctx context.Context, only []uuid.UUID, onOutcome func(*wo
 		for i, l := range loaded {
 			items[i] = newItem(l.Event, l.Place, true)
 		}
-		if err := g.process(scope{ctx: ctx, stop: ctx}, items, false); err != nil {
+		if err := g.process(&scope{ctx: ctx, stop: ctx}, items, false); err != nil {
 			return err
 		}
 		// The rest are somebody else's just now.
@@ -135,7 +135,7 @@ func (g *Engine) distinct(events []*work.Event) (items []*item, copies map[*work
 }
 
 // process returns nil once the items need nothing more from their caller.
-func (g *Engine) process(in scope, items []*item, impatient bool) error {
+func (g *Engine) process(in *scope, items []*item, impatient bool) error {
 	server := g.config.Store.Server()
 	c := &caller{scope: in, ended: make(chan struct{})}
 	batch := &schedule.Batch{Events: make([]*schedule.Event, len(items)), Impatient: impatient, Payload: c}
@@ -149,6 +149,9 @@ func (g *Engine) process(in scope, items []*item, impatient bool) error {
 		if !g.withdraw(c, batch) {
 			return in.stop.Err()
 		}
+	}
+	if !impatient && in.stop.Err() == nil {
+		in.running.Wait()
 	}
 	if batch.Err != nil {
 		return batch.Err

@@ -48,6 +48,8 @@ type scope struct {
 	// cancel is set if the jobs may outlive their caller, and orphaned once they do.
 	cancel   context.CancelFunc
 	orphaned bool
+	// running waits for the jobs, which can go on a little after their last report.
+	running sync.WaitGroup
 }
 
 // item is an event in the scheduler.
@@ -99,9 +101,7 @@ func (g *Engine) tell(news func(s *schedule.Scheduler, now time.Time)) {
 	for _, b := range orders.Ended {
 		b.Payload.(*caller).end()
 	}
-	if g.shift != nil {
-		g.shift.note(g.scheduler)
-	}
+	g.noteShift()
 	g.wakeAtLatest(orders.WakeAt, now)
 }
 
@@ -123,7 +123,7 @@ func (g *Engine) startJob(job *schedule.Job) {
 	}
 	var in *scope
 	if job.Batch != nil {
-		in = &job.Batch.Payload.(*caller).scope
+		in = job.Batch.Payload.(*caller).scope
 	} else {
 		in = &g.shift.scope
 	}
@@ -139,25 +139,26 @@ func (g *Engine) startJob(job *schedule.Job) {
 			}
 		})
 	}
-	order.Release = func() {
-		g.tell(func(s *schedule.Scheduler, _ time.Time) {
-			delete(g.jobs, job)
-			s.Release(job)
-		})
-	}
-	go g.config.Runner.Run(in.ctx, order)
+	order.Release = func() { g.tell(func(s *schedule.Scheduler, _ time.Time) { s.Release(job) }) }
+	in.running.Go(func() {
+		g.config.Runner.Run(in.ctx, order)
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		delete(g.jobs, job)
+		g.noteShift()
+	})
 }
 
 func report(s *schedule.Scheduler, now time.Time, it *item, r schedule.Report) {
 	it.outcome, it.Call = it.event.Outcome, it.event.IsCall()
 	s.Report(now, &it.Event, r)
 	if it.outcome.Woke {
-		s.Due(it.Tenant, now)
+		s.Due(it.Tenant, false, now)
 	}
 	switch wait := it.outcome.DueIn; {
 	case wait > time.Second/2:
-		s.DueAbout(it.Tenant, now.Add(wait))
+		s.Due(it.Tenant, true, schedule.About(now.Add(wait)))
 	case wait > 0:
-		s.Due(it.Tenant, now.Add(wait))
+		s.Due(it.Tenant, true, now.Add(wait))
 	}
 }

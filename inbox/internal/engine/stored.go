@@ -16,17 +16,24 @@ type shift struct {
 	scope
 	// tidying ends last, so that finished rows can be deleted after the handlers have been cancelled.
 	tidying context.Context
-	// After the stop, idle is closed when no stored event is running, and tidy when nothing is left to do.
+	// After the stop, idle is closed when no job is running that has no caller, and tidy when nothing is left to do.
 	stopped            bool
 	idle, tidy         chan struct{}
 	markIdle, markTidy func()
 }
 
-func (s *shift) note(scheduler *schedule.Scheduler) {
-	if s.stopped && !scheduler.RunsStored() {
-		s.markIdle()
+// noteShift tells a shift that has stopped how far its work has settled.
+func (g *Engine) noteShift() {
+	s := g.shift
+	if s == nil || !s.stopped || g.scheduler.RunsStored() {
+		return
 	}
-	if s.stopped && scheduler.Stopped() {
+	for _, in := range g.jobs {
+		if in.orphaned && in.cancel != nil {
+			return
+		}
+	}
+	if s.markIdle(); g.scheduler.Stopped() {
 		s.markTidy()
 	}
 }
@@ -113,7 +120,7 @@ func (g *Engine) exchange(in *shift, order *schedule.Exchange) {
 	g.tell(func(s *schedule.Scheduler, now time.Time) {
 		s.Exchanged(now, fetched.Answer)
 		for tenant, wait := range fetched.DueIn {
-			s.DueAbout(tenant, now.Add(wait))
+			s.Due(tenant, true, schedule.About(now.Add(wait)))
 		}
 	})
 }

@@ -1,6 +1,7 @@
 package run
 
 import (
+	"context"
 	"errors"
 
 	"github.com/parcelflow/waybill/inbox/internal/decide"
@@ -19,7 +20,7 @@ func (j *job) call(stream []*work.Event) {
 	called := false
 	if !j.gated(stream[:1], func() {
 		j.take(e)
-		first = j.runner.starter.record(j.ctx, stream[:1])[0]
+		first = j.runner.starter.record(context.WithoutCancel(j.ctx), stream[:1])[0] // a start that is left behind would look like a crash
 		if called = first.err == nil && first.step.Action == decide.StartCall; called {
 			j.handBackWaiting(later)
 			e.Run = &work.Run{Err: j.runner.callOutside(j.ctx, e)}
@@ -39,11 +40,6 @@ func (j *job) call(stream []*work.Event) {
 	}
 
 	j.release()
-	if change := first.step.Change; change != nil {
-		row := change.Row
-		row.Revision++
-		row.Scheduled, e.Row = true, &row
-	}
 	switch err := e.Run.Err; {
 	case err == nil:
 	case j.ctx.Err() == nil:
@@ -60,6 +56,11 @@ func (j *job) call(stream []*work.Event) {
 		return
 	default:
 		e.Run.Err = work.Mark(err, work.Transient, 0) // nor does it spend an attempt
+	}
+	if change := first.step.Change; change != nil {
+		row := change.Row
+		row.Revision++
+		row.Scheduled, e.Row = true, &row
 	}
 	j.record(stream[:1])
 }

@@ -35,6 +35,9 @@ func (r *Runner) callInTx(ctx context.Context, e *work.Event, tx *handlerTx) err
 }
 
 func (r *Runner) callOutside(ctx context.Context, e *work.Event) error {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
 	return supervise(ctx, func(dog watchdog) error {
 		return dog.limit(ctx, e.Route.Handler.Timeout, func(ctx context.Context) error {
 			return r.traced(ctx, e, func(ctx context.Context) error { return e.Route.Call(ctx, nil, e.Event) })

@@ -15,9 +15,9 @@ type job struct {
 	runner *Runner
 	order  Job
 	ctx    context.Context
-	// recording waits for the events that are with the recorder.
-	recording sync.WaitGroup
-	release   func()
+	// recording waits for the events that are with the recorder, and notifying for OnQuarantine.
+	recording, notifying sync.WaitGroup
+	release              func()
 
 	mu      sync.Mutex
 	tickets map[*work.Event]*ticket
@@ -64,9 +64,10 @@ func (j *job) end() {
 	}
 	j.mu.Unlock()
 	j.report(j.take(j.order.Events...), again)
-	j.record(j.takeFailures())
+	j.recordFailures()
 	j.recording.Wait()
 	j.release()
+	j.notifying.Wait()
 }
 
 func (j *job) isStopped() bool { return j.order.Stop.Err() != nil || j.ctx.Err() != nil }
@@ -112,11 +113,11 @@ func (j *job) takeUpTo(last phase, events []*work.Event) (got []*work.Event) {
 	return got
 }
 
-func (j *job) takeFailures() (events []*work.Event) {
+func (j *job) recordFailures() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	events, j.failures = j.failures, nil
-	return events
+	j.recordLater(j.failures)
+	j.failures = nil
 }
 
 // behind returns the job's later events of e's stream.

@@ -13,7 +13,7 @@ const jobPatience = 80 * time.Millisecond
 // relieve keeps a slow event from holding up the others of its job.
 func (j *job) relieve() {
 	j.handBackWaiting(j.order.Events)
-	go j.record(j.takeFailures())
+	j.recordFailures()
 	j.probe(nil, jobPatience/2)
 }
 

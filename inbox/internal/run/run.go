@@ -58,6 +58,7 @@ type Runner struct {
 	// starter records the starts of calls, which hold their slots meanwhile, and recorder all else.
 	starter, recorder recorder
 	sharing           sharing
+	hooks             chan struct{}
 }
 
 // New does not touch the database.
@@ -67,7 +68,7 @@ func New(config Config) *Runner {
 	merges := slices.Contains(
 		[]pgx.QueryExecMode{pgx.QueryExecModeCacheStatement, pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeExec}, conn.DefaultQueryExecMode)
 	return &Runner{
-		Config: config, poolShare: shareOf(config.Pool),
+		Config: config, poolShare: shareOf(config.Pool), hooks: make(chan struct{}, hookSlots),
 		merges: merges, carries: merges && conn.Tracer == nil, // a tracer would see a batch in place of the handler's query
 		starter:  recorder{store: config.Store, rules: config.Rules, startsCalls: true},
 		recorder: recorder{store: config.Store, rules: config.Rules},
@@ -97,7 +98,7 @@ type Report struct {
 	schedule.Report
 }
 
-// Run carries out a job. A few of its reports may follow after it has returned.
+// Run carries out a job, and returns once the hooks that it has called have too.
 func (r *Runner) Run(ctx context.Context, order Job) {
 	j := newJob(ctx, r, order)
 	defer j.end()

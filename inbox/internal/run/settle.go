@@ -1,15 +1,14 @@
 package run
 
 import (
-	"context"
 	"errors"
 	"time"
 	"uuid"
 
+	"github.com/parcelflow/waybill/deadletter"
 	"github.com/parcelflow/waybill/inbox/internal/decide"
 	"github.com/parcelflow/waybill/inbox/internal/schedule"
 	"github.com/parcelflow/waybill/inbox/internal/work"
-	"github.com/parcelflow/waybill/internal/pg"
 	"github.com/parcelflow/waybill/internal/retry"
 )
 
@@ -23,7 +22,7 @@ func (j *job) applied(events []*work.Event) {
 	j.mu.Unlock()
 	for _, e := range events {
 		if e.Outcome.Result = e.LikelyResult(); e.Outcome.Result == work.Applied {
-			j.runner.Rules.Outages.Succeeded(e)
+			j.runner.Rules.Outages.Succeeded(e, time.Now())
 		}
 		j.runner.Observer.Settled(j.ctx, e)
 	}
@@ -74,28 +73,18 @@ func (j *job) record(events []*work.Event) {
 // settle reports the taken events of steps that have committed.
 func (j *job) settle(steps []*decide.Step) {
 	var reports []Report
-	var hooks []func()
+	var notices []deadletter.Notice
 	for _, step := range steps {
-		report := Report{j.tickets[step.Event].index, j.conclude(step)}
-		if j.runner.OnQuarantine == nil || !step.Quarantines() {
-			reports = append(reports, report)
-			continue
+		if j.runner.OnQuarantine != nil && step.Quarantines() {
+			notices = append(notices, step.Change.Row.Notice())
 		}
-		hooks = append(hooks, func() {
-			j.callHook(step)
-			j.order.Report([]Report{report})
-		})
+		reports = append(reports, Report{j.tickets[step.Event].index, j.conclude(step)})
 	}
 	if len(reports) > 0 {
 		j.order.Report(reports)
 	}
-	if len(hooks) > 0 {
-		// A hook holds up no healthy stream, and holds neither a slot nor a connection.
-		go func() {
-			for _, hook := range hooks {
-				hook()
-			}
-		}()
+	if len(notices) > 0 {
+		j.notify(notices)
 	}
 }
 
@@ -114,23 +103,10 @@ func (j *job) conclude(step *decide.Step) schedule.Report {
 	}
 	succeeded := verdict.Result == work.Applied || verdict.Result == work.Rejected
 	if succeeded {
-		j.runner.Rules.Outages.Succeeded(e)
+		j.runner.Rules.Outages.Succeeded(e, time.Now())
 	}
 	j.runner.Observer.Recorded(j.ctx, step)
 	return schedule.Report{Status: schedule.Done, Succeeded: succeeded, Failed: !succeeded && e.Failure() != nil}
-}
-
-func (j *job) callHook(step *decide.Step) {
-	notice := step.Change.Row.Notice()
-	err := supervise(j.ctx, func(dog watchdog) error {
-		return dog.limit(j.ctx, pg.Timeout, func(ctx context.Context) error {
-			j.runner.OnQuarantine(ctx, notice)
-			return nil
-		})
-	})
-	if err != nil {
-		j.runner.Observer.HookFailed(j.ctx, notice, err)
-	}
 }
 
 // isBusy reports whether one of Waybill's own statements only has to wait its turn.

@@ -172,7 +172,7 @@ func (s *Scheduler) nowStored(e *Event, since time.Time) {
 	case done:
 		s.stored.finished = append(s.stored.finished, e)
 	default:
-		s.search(e.stream.tenant, since)
+		s.Search(e.Tenant, since)
 	}
 }
 

@@ -241,3 +241,16 @@ func TestARestartTakesUpTheBacklogAtFullSpeed(t *testing.T) {
 	p.tell(p.s.Start)
 	p.wantUnder("time", p.finish(), ideal*12/10)
 }
+
+func TestATenantsLimitHoldsWhileItHasRetries(t *testing.T) {
+	config := defaults()
+	config.BacklogRows = 100
+	p := newWorld(t, config, 1).newPartition(500)
+	p.sendMany("a", 500, 500, handler{takes: 50 * ms, failures: always})
+	p.sendMany("a", 5000, 5000, handler{takes: 50 * ms})
+	for range 200 {
+		if p.run(patience); len(p.backlog) > 200 {
+			t.Fatalf("%d rows are set aside", len(p.backlog))
+		}
+	}
+}

@@ -35,7 +35,7 @@ type Report struct {
 func (s *Scheduler) Report(now time.Time, e *Event, r Report) {
 	s.now = now
 	st := e.stream
-	st.running--
+	st.running, st.movedAt = st.running-1, now
 	e.part.share.countRunning(e, -1)
 	s.measure(e.part, r)
 	e.part = nil

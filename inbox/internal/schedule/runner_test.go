@@ -123,7 +123,7 @@ func (r *runner) park(m *message, dueAt time.Time) {
 		r.parked = append(r.parked, m)
 	}
 	if m.isParked, m.dueAt = true, dueAt; !dueAt.IsZero() {
-		r.s.Due(m.line.tenant, dueAt)
+		r.s.Due(m.line.tenant, m.tries > 0, dueAt)
 	}
 }
 

@@ -55,18 +55,21 @@ func (w *world) exchange(x *Exchange) {
 		}
 		w.lease(x.Renew...)
 		for _, want := range x.Search {
-			for _, m := range w.find(w.backlog, want, func(m *message) bool { return !m.storedAt.Before(want.From) }) {
-				a.Found = append(a.Found, Found{want.Tenant, m.line.key, m.storedAt})
+			found := Found{To: want.From}
+			for _, m := range w.find(w.backlog, want, func(m *message) bool { return !m.storedAt.Before(want.From) && m.isFirstStored() }) {
+				found.Streams, found.To = append(found.Streams, m.line.key), m.storedAt
 			}
+			found.More = len(found.Streams) == want.Limit
+			a.Found = append(a.Found, found)
 		}
 		for _, want := range x.Due {
-			for _, m := range w.find(w.parked, want, w.isDue) {
+			for _, m := range w.find(w.parked, want, func(m *message) bool { return w.isDue(m) && m.tries > 0 == want.Retries }) {
 				e := m.event()
 				e.Retry, a.Parked = m.tries > 0, append(a.Parked, e)
 			}
 		}
-		for _, key := range x.Refill {
-			rows := w.front(w.lineOf(key), x.RefillRows)
+		for i, key := range x.Refill {
+			rows := w.front(w.lineOf(key), x.RefillRows[i])
 			if a.Backlog = append(a.Backlog, rows...); len(rows) == 0 {
 				a.Empty = append(a.Empty, key)
 			}
@@ -76,7 +79,7 @@ func (w *world) exchange(x *Exchange) {
 		w.s.Exchanged(w.now, a)
 		for _, m := range w.parked {
 			if m.dueAt.After(w.now) && slices.ContainsFunc(x.Due, func(want Want) bool { return want.Tenant == m.line.tenant }) {
-				w.s.Due(m.line.tenant, m.dueAt)
+				w.s.Due(m.line.tenant, true, m.dueAt)
 			}
 		}
 	})
@@ -98,6 +101,10 @@ func (w *world) tidy(x *Exchange) {
 
 func (w *world) isDue(m *message) bool { return !m.dueAt.IsZero() && !m.dueAt.After(w.now) }
 
+func (m *message) isFirstStored() bool {
+	return !slices.ContainsFunc(m.line.messages[:m.sequence-1], (*message).isStored)
+}
+
 func (w *world) survey() (tenants []StoredTenant) {
 	entry := func(m *message) *StoredTenant {
 		i := slices.IndexFunc(tenants, func(t StoredTenant) bool { return t.Name == m.line.tenant })
@@ -112,7 +119,7 @@ func (w *world) survey() (tenants []StoredTenant) {
 	}
 	// As in the real store, due rows get an entry of their own.
 	for _, m := range w.parked {
-		if due := (StoredTenant{Name: m.line.tenant, HasDue: true}); w.isDue(m) && !slices.Contains(tenants, due) {
+		if due := (StoredTenant{Name: m.line.tenant, Retries: m.tries > 0}); w.isDue(m) && !slices.Contains(tenants, due) {
 			tenants = append(tenants, due)
 		}
 	}
@@ -122,7 +129,7 @@ func (w *world) survey() (tenants []StoredTenant) {
 // find leases the streams of the rows that it returns.
 func (w *world) find(table []*message, want Want, fits func(*message) bool) (found []*message) {
 	for _, m := range table {
-		if l := m.line; l.tenant == want.Tenant && fits(m) && !w.now.Before(l.elsewhereUntil) && !slices.Contains(want.Skip, l.key) {
+		if l := m.line; l.tenant == want.Tenant && fits(m) && m.event().Lane == want.Lane && !w.now.Before(l.elsewhereUntil) && !slices.Contains(want.Skip, l.key) {
 			if found, l.leased = append(found, m), true; len(found) == want.Limit {
 				break
 			}

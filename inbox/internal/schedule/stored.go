@@ -1,7 +1,6 @@
 package schedule
 
 import (
-	"cmp"
 	"slices"
 	"time"
 )
@@ -51,42 +50,6 @@ func (s *Scheduler) RunsStored() bool { return s.stored.events > 0 || s.storing 
 // SetPaused leaves the backlog where it is, or takes it up again.
 func (s *Scheduler) SetPaused(paused bool) { s.stored.paused = paused }
 
-// Due tells that one of a tenant's parked rows is due at the given time.
-func (s *Scheduler) Due(tenantName string, at time.Time) { s.due(s.tenantOf(tenantName), at) }
-
-// DueAbout is Due for a row that can wait a little, so that one exchange loads those of many tenants.
-func (s *Scheduler) DueAbout(tenantName string, at time.Time) {
-	s.Due(tenantName, at.Add(patience-time.Duration(at.UnixNano())%patience))
-}
-
-func (s *Scheduler) due(t *tenant, at time.Time) {
-	t.dueAt = earliest(t.dueAt, at)
-	s.waitToLoad(t)
-}
-
-// Search tells that a tenant has backlog rows from the given time on, on the database's clock.
-func (s *Scheduler) Search(tenantName string, from time.Time) { s.search(s.tenantOf(tenantName), from) }
-
-func (s *Scheduler) search(t *tenant, from time.Time) {
-	t.searchFrom = earliest(t.searchFrom, from)
-	s.waitToLoad(t)
-}
-
-func (s *Scheduler) waitToLoad(t *tenant) {
-	if !t.waitsToLoad && s.stored.active {
-		t.waitsToLoad = true
-		s.stored.tenants = append(s.stored.tenants, t)
-	}
-}
-
-// earliest takes the zero time for none.
-func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || b.Before(a) {
-		return cmp.Or(b, a)
-	}
-	return a
-}
-
 func (s *Scheduler) countLoaded(e *Event, change int) {
 	switch e.home {
 	case inBacklog:
@@ -112,7 +75,7 @@ func (s *Scheduler) dropLoaded(st *stream) {
 func (s *Scheduler) refileStored(st *stream) {
 	w, t := &s.stored, st.tenant
 	if w.leased[st.key] == st {
-		t.spareBacklog, t.spareParked = t.spareBacklog-1, t.spareParked-1
+		t.changes++
 	}
 	if st.followsBacklog && st.fromBacklog == 0 {
 		if st.followsBacklog = w.active; w.active && !st.needsRefill {

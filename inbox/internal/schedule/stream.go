@@ -14,6 +14,9 @@ type stream struct {
 	tenant *tenant
 	// queue is in order of sequence.
 	queue []*Event
+	// lane is that of its first event, as far as that is known, and movedAt is when one was last loaded or reported.
+	lane    int
+	movedAt time.Time
 	// running counts the events that its job has yet to report, and calling says that one is an outside call.
 	running int
 	calling bool
@@ -74,6 +77,9 @@ func (s *Scheduler) countQueued(e *Event, change int) {
 // refile puts a stream where its state says that it belongs. It follows every
 // change to a stream.
 func (s *Scheduler) refile(st *stream) {
+	if len(st.queue) > 0 {
+		st.lane = st.queue[0].Lane
+	}
 	var ready *readyList
 	// A new event would not find the earlier ones that are being stored, and look like a gap.
 	if len(st.queue) > 0 && st.running == 0 && st.wakeAt.IsZero() && (st.storing == 0 || st.queue[0].batch == nil) {

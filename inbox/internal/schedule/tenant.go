@@ -20,12 +20,8 @@ type tenant struct {
 	rows, bytes int64
 	// bursting sends its arrivals straight to the backlog, until that is nearly empty.
 	bursting bool
-	// searchFrom is set while backlog rows stored since then may belong to streams that are not in memory.
-	searchFrom time.Time
-	// dueAt is set if it has parked rows to load, and says from when.
-	dueAt time.Time
-	// So many of its leased streams must change before it can need more. That saves counting them each time.
-	spareBacklog, spareParked int
+	// changes counts what has happened to its leased streams.
+	changes int
 	// waitsToLoad is set while it is in storedWork.tenants.
 	waitsToLoad bool
 	// leased has its streams that this replica has a lease on.
@@ -37,6 +33,9 @@ type tenant struct {
 // share is one tenant's part in one lane.
 type share struct {
 	fresh, retries readyList
+	supplies       [supplyKinds]supply
+	// searchedTo is how far searches have got in its backlog. Until rescanAt, they go on from there.
+	searchedTo, rescanAt time.Time
 	// running counts the jobs that are busy with its events.
 	running int
 	// runningLarge is the size of its large events that are running.

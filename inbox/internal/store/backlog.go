@@ -135,16 +135,16 @@ func (s *Store) queueFinish(batch *pgx.Batch, places []Place) {
 // loadBytes is about the most that one statement loads.
 const loadBytes = 2 << 20
 
-// backlogFront selects the first $2 rows of each stream that the given query
-// returns. Of those past $3 bytes it tells only the stream.
+// backlogFront selects the first rows of streams. The given query returns each
+// stream, and the most rows for it. Of those past $3 bytes it tells only the stream.
 func backlogFront(streams string) string {
 	return `
 		SELECT stream, fits, turn, id, ` + serverStart + `, tenant_id, source, topic, aggregate_id, event_id, event_type, event_version,
 			closes_stream, appended_at, digest, CASE WHEN fits THEN message END, CASE WHEN fits THEN body END
 		FROM (
 			SELECT b.*, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size < $3::int8 AS fits
-			FROM (` + streams + `) AS wanted(stream)
-			CROSS JOIN LATERAL (SELECT * FROM waybill.backlog WHERE stream = wanted.stream ORDER BY turn, id LIMIT $2::int8) AS b) AS front`
+			FROM (` + streams + `) AS wanted(stream, most)
+			CROSS JOIN LATERAL (SELECT * FROM waybill.backlog WHERE stream = wanted.stream ORDER BY turn, id LIMIT most) AS b) AS front`
 }
 
 // scanBacklog reads a row of [backlogFront]. Its event is nil if it did not fit.
@@ -171,6 +171,6 @@ func (s *Store) scanBacklog(row pgx.CollectableRow) (Loaded, error) {
 		return l, nil
 	}
 	parsed, err := escaped.ParseMessage(*message, body)
-	l.Event = s.config.Reader.FromMessage(&parsed)
+	l.Event = s.config.Reader.FromBacklog(&parsed)
 	return l, err
 }

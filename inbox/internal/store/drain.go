@@ -15,10 +15,10 @@ var (
 	noCall = func(stream string) string { return notHeld("runs", stream, "'00000000-0000-0000-0000-000000000000'") }
 
 	drainAllSQL = backlogFront(`
-		SELECT DISTINCT stream FROM (
+		SELECT DISTINCT stream, $2::int8 FROM (
 			SELECT stream FROM waybill.backlog b WHERE consumer = $1::text AND ` + noCall("b.stream") + `
 			ORDER BY tenant_id, stored_at LIMIT $2::int8) AS oldest`)
-	drainSomeSQL = backlogFront(`SELECT stream FROM unnest($1::uuid[]) AS asked(stream) WHERE ` + noCall("asked.stream"))
+	drainSomeSQL = backlogFront(`SELECT stream, $2::int8 FROM unnest($1::uuid[]) AS asked(stream) WHERE ` + noCall("asked.stream"))
 	drainDueSQL  = `
 		SELECT ARRAY(
 			SELECT id FROM waybill.parked d

@@ -72,53 +72,8 @@ func (s *Store) Exchange(ctx context.Context, x *schedule.Exchange, finished []P
 	return f
 }
 
-var searchSQL = `
-	WITH found AS MATERIALIZED (
-		SELECT stream, stored_at FROM waybill.backlog b
-		WHERE consumer = $1::text AND tenant_id = $4::text AND stored_at >= $7::timestamptz
-			AND CASE WHEN stream NOT IN (SELECT unnest($5::uuid[])) THEN ` + isFree("b.stream") + ` END
-		ORDER BY stored_at LIMIT $6::int8
-	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `)
-	SELECT stream, stored_at FROM found`
-
-func (s *Store) queueSearch(batch *pgx.Batch, want schedule.Want, into *[]schedule.Found) {
-	batch.Queue(s.sql(searchSQL), s.config.Consumer, s.holder, leaseTime, want.Tenant, uuids(want.Skip), want.Limit, want.From).
-		Query(func(rows pgx.Rows) error {
-			found := schedule.Found{Tenant: want.Tenant}
-			_, err := pgx.ForEachRow(rows, []any{(*[16]byte)(&found.Stream), &found.StoredAt}, func() error {
-				*into = append(*into, found)
-				return nil
-			})
-			return err
-		})
-}
-
-var searchDueSQL = `
-	WITH found AS MATERIALIZED (
-		SELECT id, coalesce(line, id) AS stream FROM waybill.parked d
-		WHERE tenant_id = $4::text AND due_at > '-infinity' AND ` + isDue + `
-			AND coalesce(line, id) NOT IN (SELECT unnest($5::uuid[])) AND ` + isFree("coalesce(d.line, d.id)") + `
-		ORDER BY due_at LIMIT $6::int8
-	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `)
-	SELECT ARRAY(SELECT id FROM found), (
-		SELECT due_at - now() FROM waybill.parked
-		WHERE owner = $1::text AND tenant_id = $4::text AND due_at > '-infinity' AND due_at > now() ORDER BY due_at LIMIT 1)`
-
-func (s *Store) queueSearchDue(batch *pgx.Batch, want schedule.Want, into *[]pgtype.UUID, dueIn map[string]time.Duration) {
-	batch.Queue(s.sql(searchDueSQL), s.config.Consumer, s.holder, leaseTime, want.Tenant, uuids(want.Skip), want.Limit).
-		QueryRow(func(row pgx.Row) error {
-			var ids []pgtype.UUID
-			var next *time.Duration
-			err := row.Scan(&ids, &next)
-			if *into = append(*into, ids...); next != nil {
-				dueIn[want.Tenant] = *next
-			}
-			return err
-		})
-}
-
 var refillSQL = backlogFront(`
-	SELECT stream FROM unnest($1::uuid[]) AS asked(stream)
+	SELECT * FROM unnest($1::uuid[], $2::int8[]) AS asked(stream, most)
 	WHERE ` + notHeld("leases", "asked.stream", "$4::uuid") + ` AND ` + notHeld("runs", "asked.stream", "$4::uuid"))
 
 func (s *Store) queueRefill(batch *pgx.Batch, x *schedule.Exchange, f *Fetched) {

@@ -132,12 +132,14 @@ func (s *Store) queueWorkInHand(batch *pgx.Batch, g *decide.Group, c *columns) {
 			running AND (SELECT true FROM waybill.runs WHERE stream = e.stream AND holder <> $2::uuid AND expires_at > now() LIMIT 1) IS TRUE,
 			coalesce(CASE WHEN running THEN (
 				SELECT deaths FROM waybill.runs WHERE stream = e.stream AND id = e.letter AND holder <> $2::uuid) END, 0),
-			erased AND waybill.is_erased(e.tenant, e.aggregate, e.source, e.topic, e.appended_at),
+			erased AND waybill.is_erased(e.tenant, e.aggregate, e.source, e.topic, e.appended_at)
+				OR stored AND e.appended_at IS NULL AND (
+					SELECT message IS NULL FROM waybill.backlog WHERE stream = e.stream AND turn = e.turn AND id = e.letter) IS TRUE,
 			(e.topic = ANY (new_topics)) IS TRUE
-		FROM anywhere, unnest($3::uuid[], $4::uuid[], $5::bool[], $6::text[], $7::text[], $8::text[], $9::text[], $10::timestamptz[])
-			WITH ORDINALITY AS e(stream, letter, first, tenant, aggregate, source, topic, appended_at, n)
+		FROM anywhere, unnest($3::uuid[], $4::uuid[], $5::bool[], $6::text[], $7::text[], $8::text[], $9::text[], $10::timestamptz[], $11::int8[])
+			WITH ORDINALITY AS e(stream, letter, first, tenant, aggregate, source, topic, appended_at, turn, n)
 		WHERE stored OR running OR erased OR new_topics <> '{}' ORDER BY e.n`),
-		s.config.Consumer, s.holder, c.keys, c.letters, firsts, c.tenants, c.aggregates, c.sources, c.topics, c.appended,
+		s.config.Consumer, s.holder, c.keys, c.letters, firsts, c.tenants, c.aggregates, c.sources, c.topics, c.appended, c.sequences,
 	).Query(func(rows pgx.Rows) error {
 		for i := 0; rows.Next(); i++ {
 			f := &g.Steps[i].Facts

@@ -31,11 +31,13 @@ type Config struct {
 	// StartAtFirstSeen wakes the streams that wait for their first event.
 	StartAtFirstSeen bool
 	Reader           Reader
+	// LaneKinds has the [KindKey] of all that runs in each lane but the first, which takes the rest.
+	LaneKinds [][]string
 }
 
 // Reader turns what was stored back into events.
 type Reader interface {
-	FromMessage(*bus.Message) *work.Event
+	FromBacklog(*bus.Message) *work.Event
 	FromRow(*parked.Row) *work.Event
 	// Takes reports whether this replica handles or ignores a kind of event.
 	Takes(topic, eventType string, version int) bool

@@ -18,21 +18,24 @@ func tenantsOf(name, rows, at string) string {
 			SELECT tenant_id, ` + at + ` FROM ` + rows + ` AND tenant_id > t.tenant_id ORDER BY 1, 2 LIMIT 1) next`
 }
 
+func scheduledTenants(name, retries string) string {
+	return name + ` AS (` + tenantsOf(name, `waybill.parked WHERE owner = $1::text AND `+isRetry+` = `+retries+` AND due_at > '-infinity'`, "due_at") + `)`
+}
+
 var surveySQL = `
 	WITH RECURSIVE stored AS (` + tenantsOf("stored", `waybill.backlog WHERE consumer = $1::text AND stored_at >= $3::timestamptz`, "stored_at") + `
-	), scheduled AS (` + tenantsOf("scheduled", `waybill.parked WHERE owner = $1::text AND due_at > '-infinity'`, "due_at") + `
-	)
+	), ` + scheduledTenants("woken", "false") + `, ` + scheduledTenants("retried", "true") + `
 	SELECT tenant_id, at, rows, coalesce(bytes, 0), false FROM stored CROSS JOIN LATERAL (
 		SELECT count(*) AS rows, sum(size) AS bytes FROM waybill.backlog
 		WHERE $2::bool AND consumer = $1::text AND tenant_id = stored.tenant_id AND stored_at >= stored.at) AS counted
 	UNION ALL
-	SELECT tenant_id, NULL, 0, 0, true FROM scheduled
+	SELECT tenant_id, NULL, 0, 0, retries FROM (SELECT *, false AS retries FROM woken UNION ALL SELECT *, true FROM retried) AS scheduled
 	WHERE at <= now() AND (SELECT true FROM waybill.parked WHERE owner = $1::text AND due_at <= now() ORDER BY due_at LIMIT 1)`
 
-// queueSurvey gives a tenant one entry for its backlog, and one for its due rows.
+// queueSurvey gives a tenant one entry for its backlog, and one for each kind of due row.
 func (s *Store) queueSurvey(batch *pgx.Batch, count bool, from time.Time, into *[]schedule.StoredTenant) {
 	batch.Queue(s.sql(surveySQL), s.config.Consumer, count, from).Query(pg.Into(into, func(row pgx.CollectableRow) (t schedule.StoredTenant, err error) {
-		err = row.Scan(&t.Name, pg.UTC(&t.Oldest), &t.Rows, &t.Bytes, &t.HasDue)
+		err = row.Scan(&t.Name, pg.UTC(&t.Oldest), &t.Rows, &t.Bytes, &t.Retries)
 		return t, err
 	}))
 }

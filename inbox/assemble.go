@@ -27,7 +27,7 @@ func (c *Consumer) assemble() error {
 	c.decoder = decoder{config: config, routes: &c.routes}
 	lanes := c.assignLanes()
 	c.store = store.New(store.Config{
-		Pool: c.pool, Schema: c.schema, Consumer: config.Name, Isolation: config.Isolation,
+		Pool: c.pool, Schema: c.schema, Consumer: config.Name, Topics: c.routes.topics, Isolation: config.Isolation,
 		LongestTimeout: c.routes.longestTimeout, StartAtFirstSeen: config.StartAtFirstSeen, Reader: c.decoder,
 		LaneKinds: c.kindsByLane(len(lanes)),
 	})

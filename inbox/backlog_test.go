@@ -124,3 +124,20 @@ func TestAReplicaIgnoresNothingStoredOfATopicThatItDoesNotRead(t *testing.T) {
 	w.drain(newer)
 	w.requireOrder(1)
 }
+
+func TestAnOlderReplicaLeavesANewTopicsBacklogToTheNewerOnes(t *testing.T) {
+	w := newWorld(t)
+	older, newer := w.consumer(inbox.Config{}), w.consumer(inbox.Config{})
+	inbox.Handle(newer, envelope.Define[order]("invoices", "OrderAccepted", 1), w.write)
+	w.publish(inbox.NewDirect(newer), msg("tn-a/i#1", func(e *envelope.Event) { e.Topic = "invoices" }))
+	w.publish(inbox.NewDirect(newer), msg("tn-a/o#1"))
+	w.start(older, nil)
+	w.await(1, `$.effects`)
+	w.await(1, `$.backlog`)
+	assert.Empty(t, w.open())
+
+	// If the newer ones do not come back, the event becomes a letter, which an operator can decide on.
+	w.exec(`UPDATE $.backlog SET stored_at = now() - interval '2 hours'`)
+	w.start(w.consumer(inbox.Config{}), nil)
+	w.await(1, `$.parked WHERE cause = 'UNHANDLED_TYPE'`)
+}

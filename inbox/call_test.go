@@ -223,3 +223,10 @@ func TestRunGivesUpAResultThatItCannotRecord(t *testing.T) {
 	stop()
 	assert.Equal(t, 1, w.count(`$.backlog`))
 }
+
+func TestOfTwoEventsWithOneIDOnlyOneIsCalled(t *testing.T) {
+	w := newWorld(t)
+	c := w.caller(w.bare(inbox.Config{}), func(context.Context, orderEvent) error { return nil })
+	assert.ElementsMatch(t, []string{"applied", "quarantined ID_CONFLICT"}, w.apply(c, msg("tn-a/o#0"), msg("tn-a/o#0", withData(`{"note":"other"}`))))
+	assert.Len(t, w.effects(""), 1)
+}

@@ -153,7 +153,7 @@ func (c *Consumer) enroll(ctx context.Context) error {
 	if err := c.checkTables(ctx); err != nil {
 		return err
 	}
-	err := c.store.Enroll(ctx, c.routes.topics, c.config.Retention.Receipts, c.config.Retention.ClosedLetters)
+	err := c.store.Enroll(ctx, c.config.Retention.Receipts, c.config.Retention.ClosedLetters)
 	c.enrolled.Store(err == nil)
 	return err
 }

@@ -2,7 +2,6 @@ package inbox
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -28,7 +27,7 @@ func (c *Consumer) runRetention(ctx context.Context) {
 	interval := min(max(min(keep.Receipts, keep.ClosedLetters)/4, 50*time.Millisecond), time.Minute)
 	for alive := true; alive; alive = retry.Sleep(ctx, interval) {
 		_, err := prune(ctx, c.pool, c.schema, c.config.Name, keep)
-		c.observer.Warn(ctx, "prune", errors.Join(err, c.store.Sweep(ctx)))
+		c.observer.Warn(ctx, "prune", err)
 	}
 }
 

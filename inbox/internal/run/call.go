@@ -16,6 +16,13 @@ func (j *job) call(stream []*work.Event) {
 	if j.isStopped() {
 		return
 	}
+	// Another event with this ID must not be called too, but be found to conflict.
+	identity, _ := e.Identity()
+	if _, taken := j.runner.calling.LoadOrStore(identity, nil); taken {
+		j.stumble(j.take(e), errLeftOut)
+		return
+	}
+	defer j.runner.calling.Delete(identity)
 	var first answer
 	called := false
 	if !j.gated(stream[:1], func() {

@@ -13,6 +13,7 @@ package run
 import (
 	"context"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -59,6 +60,8 @@ type Runner struct {
 	starter, recorder recorder
 	sharing           sharing
 	hooks             chan struct{}
+	// calling has the [work.Identity] of each event whose call has no receipt yet.
+	calling sync.Map
 }
 
 // New does not touch the database.

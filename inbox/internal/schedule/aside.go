@@ -1,9 +1,6 @@
 package schedule
 
-import (
-	"slices"
-	"time"
-)
+import "time"
 
 // A batch that keeps every slot busy is judged by its pace. Storing an event
 // takes some 50 µs, so it pays only when handling one takes much longer.
@@ -38,9 +35,8 @@ func (s *Scheduler) review(b *Batch) {
 	if !b.Impatient || !s.stored.active || b.open == 0 || b.withdrawn != nil {
 		return
 	}
-	isFull := func(l *lane) bool { return l.running >= l.Slots }
 	switch {
-	case b.queued > 0 && slices.ContainsFunc(s.lanes, isFull):
+	case s.waitsForSlots(b):
 		b.idleSince, b.crowded = time.Time{}, true
 	case b.idleSince.IsZero():
 		b.idleSince = s.now
@@ -54,6 +50,15 @@ func (s *Scheduler) review(b *Batch) {
 		b.measuredAt, b.openThen = s.now, b.open
 		s.reached(s.now.Add(paceWindow))
 	}
+}
+
+func (s *Scheduler) waitsForSlots(b *Batch) bool {
+	for i, l := range s.lanes {
+		if b.queued[i] > 0 && l.running >= l.Slots {
+			return true
+		}
+	}
+	return false
 }
 
 // judgePace reports false if the batch is nearly over, which leaves that to the next.
@@ -119,7 +124,8 @@ func (s *Scheduler) setAside(e *Event) bool {
 	if e.home == beingStored {
 		return true
 	}
-	if t.rows >= s.config.BacklogRows || t.bytes >= s.config.BacklogBytes {
+	// Only surveys show that rows have gone, so there is no limit without them.
+	if s.stored.active && (t.rows >= s.config.BacklogRows || t.bytes >= s.config.BacklogBytes) {
 		return false
 	}
 	t.rows, t.bytes = t.rows+1, t.bytes+int64(e.Bytes)

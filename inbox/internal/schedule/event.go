@@ -67,8 +67,9 @@ type Batch struct {
 
 	// withdrawn is why no more of the batch's events may start, if so.
 	withdrawn error
-	// open counts the events that the batch waits for, and queued those of them that are queued.
-	open, queued int
+	// open counts the events that the batch waits for, and queued those of them that are queued for each lane.
+	open   int
+	queued []int
 	// idleSince is when waiting for the batch began to leave slots free.
 	idleSince time.Time
 	// crowded is set once its events have waited for a slot.
@@ -82,7 +83,7 @@ type Batch struct {
 // Arrive adds a batch.
 func (s *Scheduler) Arrive(now time.Time, b *Batch) {
 	s.now = now
-	b.open = len(b.Events)
+	b.open, b.queued = len(b.Events), make([]int, len(s.lanes))
 	s.startMeasuring(b)
 	s.batches = append(s.batches, b)
 	for _, e := range b.Events {

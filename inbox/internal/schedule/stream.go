@@ -67,7 +67,7 @@ func (s *Scheduler) dequeue(e *Event) {
 
 func (s *Scheduler) countQueued(e *Event, change int) {
 	if e.batch != nil {
-		e.batch.queued += change
+		e.batch.queued[e.Lane] += change
 		return
 	}
 	e.stream.tenant.queuedBytes += change * e.Bytes

@@ -237,7 +237,7 @@ func (p *partition) deliver() {
 		if b.Err == nil && slices.ContainsFunc(messages, func(m *message) bool { return !m.hasOutcome() && !m.isStored() }) {
 			p.Fatal("a batch was acknowledged with an event that is neither done nor stored")
 		}
-		if b.open != 0 || b.queued != 0 {
+		if b.open != 0 || slices.Max(b.queued) != 0 {
 			p.Fatalf("a batch ended with %d events open and %d queued", b.open, b.queued)
 		}
 		if b.Err != nil || p.fails() { // or the acknowledgement is lost

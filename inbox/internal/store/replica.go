@@ -20,7 +20,7 @@ const (
 )
 
 // Enroll records the consumer, its topics and its retention.
-func (s *Store) Enroll(ctx context.Context, topics []string, keepReceipts, keepClosedLetters time.Duration) error {
+func (s *Store) Enroll(ctx context.Context, keepReceipts, keepClosedLetters time.Duration) error {
 	var server Server
 	batch := &pgx.Batch{}
 	batch.Queue(s.sql(`SELECT waybill.heal_audit()`))
@@ -37,7 +37,7 @@ func (s *Store) Enroll(ctx context.Context, topics []string, keepReceipts, keepC
 					ELSE '-infinity' END)
 				FROM (SELECT unnest(c.topics || excluded.topics) UNION SELECT jsonb_object_keys(c.topics_added)) AS t(topic),
 					LATERAL (SELECT (c.topics_added ->> topic)::timestamptz AS added_at) AS known)
-		RETURNING `+serverState), s.config.Consumer, topics, keepReceipts, keepClosedLetters,
+		RETURNING `+serverState), s.config.Consumer, s.config.Topics, keepReceipts, keepClosedLetters,
 	).QueryRow(func(row pgx.Row) error { return row.Scan(&server.startedAt, &server.hasStandby) })
 	if err := s.send(ctx, batch); err != nil {
 		return err
@@ -110,17 +110,4 @@ func (s *Store) SignOff(ctx context.Context) error {
 	batch := &pgx.Batch{}
 	batch.Queue(s.sql(`DELETE FROM waybill.replicas WHERE id = $1::uuid`), s.holder)
 	return s.send(ctx, batch)
-}
-
-// Sweep deletes the leases and the runs that dead replicas left, and that no event came back for.
-func (s *Store) Sweep(ctx context.Context) error {
-	_, err := s.pool().Exec(ctx, s.sql(`
-		WITH leases AS (
-			DELETE FROM waybill.leases WHERE stream IN (
-				SELECT stream FROM waybill.leases WHERE consumer = $1::text AND expires_at < now() FOR UPDATE SKIP LOCKED)
-		)
-		DELETE FROM waybill.runs WHERE (stream, id) IN (
-			SELECT stream, id FROM waybill.runs WHERE consumer = $1::text AND expires_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED)`),
-		s.config.Consumer)
-	return err
 }

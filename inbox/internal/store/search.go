@@ -33,16 +33,22 @@ func (s *Store) searchArgs(want schedule.Want, seventh any) []any {
 // searchRows is the most that one search looks at, since other replicas wait meanwhile.
 const searchRows = "5000"
 
-// Where there are several lanes, a stream belongs to that of its first row.
+// Where there are several lanes, a stream belongs to that of its first row. A topic
+// that only other builds of the consumer read is left to them, for as long as a deploy may take.
 var searchSQL = `
-	WITH seen AS MATERIALIZED (
+	WITH theirs AS (
+		SELECT unnest(topics || ARRAY(SELECT jsonb_object_keys(topics_added))) FROM waybill.consumers WHERE name = $1::text
+		EXCEPT SELECT unnest($10::text[])
+	), seen AS MATERIALIZED (
 		SELECT *, row_number() OVER () AS n FROM (
 			SELECT stream, turn, stored_at, topic, event_type, event_version FROM waybill.backlog
 			WHERE consumer = $1::text AND tenant_id = $4::text AND stored_at >= $7::timestamptz
 			ORDER BY stored_at LIMIT ` + searchRows + `) AS oldest
 	), found AS MATERIALIZED (
 		SELECT stream, stored_at, n FROM seen b
-		WHERE CASE WHEN ` + inLane + ` AND stream NOT IN (SELECT unnest($5::uuid[])) THEN ` + isFree("b.stream") + `
+		WHERE CASE WHEN ` + inLane + ` AND stream NOT IN (SELECT unnest($5::uuid[]))
+			AND (topic NOT IN (TABLE theirs) OR stored_at < now() - interval '1 hour')
+		THEN ` + isFree("b.stream") + `
 			AND (cardinality($8::text[]) = 0 OR turn = (SELECT min(turn) FROM waybill.backlog WHERE stream = b.stream)) END
 		LIMIT $6::int8
 	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `
@@ -55,7 +61,7 @@ var searchSQL = `
 	FROM reached`
 
 func (s *Store) queueSearch(batch *pgx.Batch, want schedule.Want, into *[]schedule.Found) {
-	batch.Queue(s.sql(searchSQL), s.searchArgs(want, want.From)...).QueryRow(func(row pgx.Row) error {
+	batch.Queue(s.sql(searchSQL), append(s.searchArgs(want, want.From), s.config.Topics)...).QueryRow(func(row pgx.Row) error {
 		var found schedule.Found
 		var streams []pgtype.UUID
 		err := row.Scan(&streams, &found.To, &found.More, &found.Passed)

@@ -24,6 +24,7 @@ type Config struct {
 	Pool     *pgxpool.Pool
 	Schema   *schema.Schema
 	Consumer string
+	Topics   []string
 	// Isolation is the level that handlers run at.
 	Isolation pgx.TxIsoLevel
 	// LongestTimeout is how long a handler may leave its transaction idle.

@@ -23,7 +23,7 @@ const (
 	fetchLimit          = 1 << 20 // shared among the leaders
 	partitionFetchLimit = 1 << 20
 	// unpackLimit is where decoding a reply stops; the rest is fetched again.
-	unpackLimit = 8 << 20
+	unpackLimit = 3 << 20
 	// messageOverhead is about what a message and its map of headers take in memory.
 	messageOverhead = 1024
 )

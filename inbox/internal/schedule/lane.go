@@ -10,7 +10,7 @@ const retryShare = 10
 
 // Slots alone do not bound the memory of large events. A tenant starts no more
 // of them in a lane once those that it is running there have largeBytes.
-const largeEvent, largeBytes = 64 << 10, 4 << 20
+const largeEvent, largeBytes = 64 << 10, 2 << 20
 
 // Lane is a number of slots. A job holds one while it runs.
 type Lane struct {

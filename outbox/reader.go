@@ -35,8 +35,6 @@ type reader struct {
 	watched   int64
 	holders   []string
 	checkedAt time.Time
-
-	standby standby
 }
 
 // reading is the result of one read.

@@ -156,14 +156,6 @@ func (g *Engine) process(in *scope, items []*item, impatient bool) error {
 	if batch.Err != nil {
 		return batch.Err
 	}
-
-	g.mu.Lock()
-	// Any other outcome may rest on an earlier commit, of which nothing is known.
-	allApplied := !slices.ContainsFunc(items, func(it *item) bool { return it.outcome.Result != work.Applied })
-	g.mu.Unlock()
-	if allApplied && !server.HasStandby() {
-		return nil
-	}
 	return g.confirm(in.stop, server)
 }
 

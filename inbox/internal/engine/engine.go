@@ -59,7 +59,7 @@ type item struct {
 	// place is its row. Unless isStored, that is where it would be set aside.
 	place    store.Place
 	isStored bool
-	// outcome is a copy, for use while the event may be running.
+	// outcome is a copy, made when the event was last reported.
 	outcome work.Outcome
 }
 

@@ -14,9 +14,6 @@ type Server struct {
 	hasStandby bool
 }
 
-// HasStandby reports whether commits wait for one.
-func (s Server) HasStandby() bool { return s.hasStandby }
-
 const (
 	serverStart = `(extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8`
 	serverState = serverStart + `, current_setting('synchronous_standby_names') <> ''`

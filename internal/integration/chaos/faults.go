@@ -156,6 +156,7 @@ func (w *world) failOver(ctx context.Context, _ *strike) (err error) {
 		return err
 	}
 	if !promoted.Running() {
+		w.lossyFailovers = append(w.lossyFailovers, time.Now())
 		if err := promoted.Start(ctx); err != nil {
 			return err
 		}

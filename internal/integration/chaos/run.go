@@ -105,7 +105,7 @@ func (w *world) play(ctx context.Context, wanted *regexp.Regexp) error {
 	if err != nil {
 		return errors.Join(stalled, stuck, err)
 	}
-	history.Receipts = w.receipts()
+	history.Receipts, history.LossyFailovers = w.receipts(), w.lossyFailovers
 	return errors.Join(stalled, stuck, w.printCounts(ctx, history), judge(history))
 }
 

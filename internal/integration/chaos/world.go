@@ -39,10 +39,11 @@ type world struct {
 	// fail ends the run early.
 	fail context.CancelCauseFunc
 
-	// primary is read from anywhere. Only the database's lane of faults changes these two.
-	primary atomic.Pointer[servers.Cluster]
-	standby *servers.Cluster
-	kafka   *servers.Kafka
+	// primary is read from anywhere. Only the database's lane of faults changes these three.
+	primary        atomic.Pointer[servers.Cluster]
+	standby        *servers.Cluster
+	lossyFailovers []time.Time
+	kafka          *servers.Kafka
 
 	brokerRoute *route
 	processes   []*process

@@ -82,6 +82,24 @@ func TestRelayPublishesNoCommitThatTheStandbyLacks(t *testing.T) {
 	}
 }
 
+func TestRelayWaitsForAStandbyThatHasOnlyJustBecomeSynchronous(t *testing.T) {
+	t.Parallel()
+	producer, broker, log := newPair(t), membus.New(), &unconfirmedLog{}
+	producer.cancelCommits()
+	producer.runRelay(broker, log)
+	producer.Append("a1")
+	pgtest.Eventually(t, func() bool { return len(broker.Messages(rig.Topic)) == 1 })
+
+	pgtest.Exec(t, producer.Pool, `ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
+	pgtest.Exec(t, producer.Pool, `SELECT pg_reload_conf()`)
+	pgtest.Eventually(t, func() bool {
+		return pg.CommitOnStandby(t.Context(), producer.Pool, `SELECT waybill.touch_wal()`) != nil
+	})
+	producer.Append("a2")
+	pgtest.Eventually(t, func() bool { return log.seen.Load() || len(broker.Messages(rig.Topic)) > 1 })
+	assert.Len(t, broker.Messages(rig.Topic), 1)
+}
+
 func TestWithNoBrokerAConsumerGetsNoCommitThatTheStandbyLacks(t *testing.T) {
 	t.Parallel()
 	producer, service, log := newPairWith(t, servers.Synchronous), rig.New(t, pgtest.Database(t)), &unconfirmedLog{}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // Kind is a way to break the promise.
@@ -126,6 +127,8 @@ func (j *judge) deadLetters() {
 			j.dead[ownedEvent{q.Owner, q.EventID}] = true
 		case c != nil && q.Cause == "EXPIRED" && q.At.Sub(c.At) > j.Receipts:
 			// The run's short retention is the cause. The event must still take effect once.
+		case c != nil && q.Cause == "SEQUENCE_GAP" && j.followsLossyFailover(q.At):
+			// The event before it was undone, and its batch was not acknowledged. Both must still take effect.
 		default:
 			j.report(WronglyDead, q.Owner, q.EventID)
 		}
@@ -134,6 +137,12 @@ func (j *judge) deadLetters() {
 		j.report(LeftOpen, q.Owner, q.EventID)
 	}
 	j.requirePoisonDead(Relay)
+}
+
+func (j *judge) followsLossyFailover(at time.Time) bool {
+	return slices.ContainsFunc(j.LossyFailovers, func(failover time.Time) bool {
+		return at.After(failover) && at.Sub(failover) < 10*time.Second
+	})
 }
 
 func (j *judge) requirePoisonDead(owner string) {

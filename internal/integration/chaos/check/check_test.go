@@ -55,14 +55,21 @@ func TestCheck(t *testing.T) {
 			h.Quarantines = append(h.Quarantines, Quarantine{owner, id, cause, start.Add(after)})
 		}
 	}
+	gapAfterFailover := func(after time.Duration) func(*History) {
+		return func(h *History) {
+			h.LossyFailovers = []time.Time{start}
+			quarantine("a", "2", "SEQUENCE_GAP", after)(h)
+		}
+	}
 	for name, test := range map[string]struct {
 		spoil func(*History)
 		want  []Kind
 	}{
-		"sound":                   {func(*History) {}, nil},
-		"repeats in the log":      {func(h *History) { h.Log = append(h.Log, h.Log[1], h.Log[0]) }, nil},
-		"unsequenced comes first": {func(h *History) { h.Effects["a"][3].Turn = -1 }, nil},
-		"expired, and old enough": {quarantine("a", "1", "EXPIRED", 2*time.Minute), nil},
+		"sound":                       {func(*History) {}, nil},
+		"repeats in the log":          {func(h *History) { h.Log = append(h.Log, h.Log[1], h.Log[0]) }, nil},
+		"unsequenced comes first":     {func(h *History) { h.Effects["a"][3].Turn = -1 }, nil},
+		"a gap just after a failover": {gapAfterFailover(time.Second), nil},
+		"expired, and old enough":     {quarantine("a", "1", "EXPIRED", 2*time.Minute), nil},
 
 		"last never published": {func(h *History) { h.Log = slices.Delete(h.Log, 2, 3) }, []Kind{Unpublished}},
 		"gap in the log":       {func(h *History) { h.Log = slices.Delete(h.Log, 1, 2) }, []Kind{SkippedInLog, Unpublished}},
@@ -88,13 +95,14 @@ func TestCheck(t *testing.T) {
 		"other amount":      {func(h *History) { h.Effects["b"][0].Amount++ }, []Kind{AlteredEffect}},
 		"failure committed": {effect(Effect{EventID: "waived", Stream: "p", Version: 2}), []Kind{PoisonApplied}},
 
-		"healthy quarantined": {quarantine("a", "1", "ATTEMPTS_EXHAUSTED", 0), []Kind{WronglyDead}},
-		"expired too soon":    {quarantine("a", "1", "EXPIRED", time.Second), []Kind{WronglyDead}},
-		"wrong victim":        {quarantine("b", "mended", "CRASHED", 0), []Kind{WronglyDead}},
-		"wrong cause":         {quarantine("a", "waived", "ID_CONFLICT", 0), []Kind{WronglyDead}},
-		"poison dropped":      {func(h *History) { h.Quarantines = slices.Delete(h.Quarantines, 1, 3) }, []Kind{PoisonMissed, PoisonMissed}},
-		"garbage dropped":     {func(h *History) { h.Quarantines = h.Quarantines[:6] }, []Kind{PoisonMissed}},
-		"still parked":        {func(h *History) { h.Open = h.Quarantines[:1] }, []Kind{LeftOpen}},
+		"healthy quarantined":         {quarantine("a", "1", "ATTEMPTS_EXHAUSTED", 0), []Kind{WronglyDead}},
+		"a gap long after a failover": {gapAfterFailover(time.Minute), []Kind{WronglyDead}},
+		"expired too soon":            {quarantine("a", "1", "EXPIRED", time.Second), []Kind{WronglyDead}},
+		"wrong victim":                {quarantine("b", "mended", "CRASHED", 0), []Kind{WronglyDead}},
+		"wrong cause":                 {quarantine("a", "waived", "ID_CONFLICT", 0), []Kind{WronglyDead}},
+		"poison dropped":              {func(h *History) { h.Quarantines = slices.Delete(h.Quarantines, 1, 3) }, []Kind{PoisonMissed, PoisonMissed}},
+		"garbage dropped":             {func(h *History) { h.Quarantines = h.Quarantines[:6] }, []Kind{PoisonMissed}},
+		"still parked":                {func(h *History) { h.Open = h.Quarantines[:1] }, []Kind{LeftOpen}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -33,6 +33,8 @@ type History struct {
 	Open []Quarantine
 	// Receipts is how long the run let consumers remember an event.
 	Receipts time.Duration
+	// LossyFailovers is when a standby was promoted that lacked commits.
+	LossyFailovers []time.Time
 }
 
 // Change is a committed row of the producer's business table. It was written with one event.

@@ -8,6 +8,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -56,7 +57,7 @@ func (p plant) prove(ctx context.Context, args []string) error {
 	if err := p.build(ctx, dir, "-o", harness, library+"internal/integration/chaos"); err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, harness, append([]string{"-seed=1", "-duration=15s", "-settle=10s", "-rate=1500", "-faults=" + p.faults}, args...)...)
+	cmd := exec.CommandContext(ctx, harness, append([]string{"-seed=1", "-duration=15s", "-settle=10s", fmt.Sprint("-rate=", cmp.Or(p.rate, 1500)), "-faults=" + p.faults}, args...)...)
 	cmd.Env = append(os.Environ(), "TMPDIR="+dir)
 	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
 	output, err := cmd.CombinedOutput()

@@ -19,6 +19,8 @@ type plant struct {
 	caughtAs check.Kind
 	// faults are those that bring it out. The whole mix would leave a short run little time in which events flow.
 	faults string
+	// rate is set if the consumers must keep up, since what they set aside is safe from the plant.
+	rate int
 	// The method is the only one of its name and receiver in the package. Its new name ends in "Sound".
 	pkg, receiver, method string
 	source                string
@@ -46,13 +48,14 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer, faults: "SIGKILL",
+		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer, faults: "SIGKILL of a consumer", rate: 400,
 		pkg: "inbox", receiver: "Consumer", method: "Deliver",
-		source: `import ("context"; "slices"; "github.com/parcelflow/waybill/bus")
+		source: `import ("context"; "slices"; "time"; "github.com/parcelflow/waybill/bus")
 			var batchInWork = make(chan struct{}, 1)
 			func (c *Consumer) Deliver(ctx context.Context, messages []bus.Message) error {
 				batchInWork <- struct{}{}
 				go func(messages []bus.Message) {
+					time.Sleep(300 * time.Millisecond) // until the broker has the acknowledgement
 					_ = c.DeliverSound(context.WithoutCancel(ctx), messages)
 					<-batchInWork
 				}(slices.Clone(messages))
@@ -85,7 +88,7 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "acknowledgement-before-the-standby", caughtAs: check.SkippedByConsumer, faults: "failover to a stalled standby",
+		name: "acknowledgement-before-the-standby", caughtAs: check.SkippedByConsumer, faults: "failover to a stalled standby", rate: 400,
 		pkg: "inbox/internal/store", receiver: "Store", method: "Confirm",
 		source: `import "context"
 			func (s *Store) Confirm(context.Context, Server) error { return nil }`,

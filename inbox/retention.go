@@ -25,9 +25,12 @@ type Pruned struct {
 func (c *Consumer) runRetention(ctx context.Context) {
 	keep := c.config.Retention
 	interval := min(max(min(keep.Receipts, keep.ClosedLetters)/4, 50*time.Millisecond), time.Minute)
-	for alive := true; alive; alive = retry.Sleep(ctx, interval) {
+	for alive := true; alive; {
+		began := time.Now()
 		_, err := prune(ctx, c.pool, c.schema, c.config.Name, keep)
 		c.observer.Warn(ctx, "prune", err)
+		// While an old snapshot keeps the pruned rows, each round steps over them all.
+		alive = retry.Sleep(ctx, max(interval, min(20*time.Since(began), 10*interval)))
 	}
 }
 

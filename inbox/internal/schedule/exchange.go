@@ -77,8 +77,8 @@ type Found struct {
 	// To is when the last row that it looked at was stored, and More says that it stopped before the end.
 	To   time.Time
 	More bool
-	// Passed counts the rows that were of no use.
-	Passed int
+	// Took grows with the rows that were of no use, and with deleted ones that an old snapshot keeps.
+	Took time.Duration
 }
 
 func (s *Scheduler) orderExchange() {
@@ -156,7 +156,9 @@ func (s *Scheduler) takeFound(want Want, found Found) {
 	}
 	t := s.tenantOf(want.Tenant)
 	sh := &t.shares[want.Lane]
-	sh.rescanAt = sh.rescanAt.Add(time.Duration(found.Passed) * rescanCost)
+	if found.Took > slowSearch {
+		sh.rescanWait = min(sh.rescanWait+rescanFactor*found.Took, longestRescanWait)
+	}
 	if found.To.After(sh.searchedTo) {
 		sh.searchedTo = found.To
 	}

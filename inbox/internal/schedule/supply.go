@@ -15,8 +15,8 @@ const (
 	tenantBytes, totalBytes = 2 << 20, 8 << 20
 	// One exchange is for so many tenants, and about so many streams or rows.
 	exchangeTenants, exchangeSize = 64, 1024
-	// rescanCost is how much each row that a search passes by puts off the next search from the start.
-	rescanCost = 40 * time.Microsecond
+	// A slow search puts off the next one from the start, by so many times as long as it took.
+	slowSearch, rescanFactor, longestRescanWait = 5 * time.Millisecond, 50, 10 * time.Second
 )
 
 // These index a share's supplies.
@@ -67,8 +67,8 @@ func (s *Scheduler) searchAgain(t *tenant, oldest time.Time) {
 	for i := range t.shares {
 		sh := &t.shares[i]
 		from := cmp.Or(sh.searchedTo, oldest)
-		if !s.now.Before(sh.rescanAt) {
-			from, sh.rescanAt = oldest, s.now
+		if s.now.Sub(sh.rescannedAt) >= sh.rescanWait {
+			from, sh.rescannedAt, sh.rescanWait = oldest, s.now, 0
 		}
 		s.expect(t, &sh.supplies[backlogRows], from)
 	}

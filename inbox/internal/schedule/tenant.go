@@ -34,8 +34,9 @@ type tenant struct {
 type share struct {
 	fresh, retries readyList
 	supplies       [supplyKinds]supply
-	// searchedTo is how far searches have got in its backlog. Until rescanAt, they go on from there.
-	searchedTo, rescanAt time.Time
+	// searchedTo is how far searches have got in its backlog. They go on from there until rescanWait after rescannedAt.
+	searchedTo, rescannedAt time.Time
+	rescanWait              time.Duration
 	// running counts the jobs that are busy with its events.
 	running int
 	// runningLarge is the size of its large events that are running.

@@ -40,12 +40,11 @@ var searchSQL = `
 		SELECT unnest(topics || ARRAY(SELECT jsonb_object_keys(topics_added))) FROM waybill.consumers WHERE name = $1::text
 		EXCEPT SELECT unnest($10::text[])
 	), seen AS MATERIALIZED (
-		SELECT *, row_number() OVER () AS n FROM (
-			SELECT stream, turn, stored_at, topic, event_type, event_version FROM waybill.backlog
-			WHERE consumer = $1::text AND tenant_id = $4::text AND stored_at >= $7::timestamptz
-			ORDER BY stored_at LIMIT ` + searchRows + `) AS oldest
+		SELECT stream, turn, stored_at, topic, event_type, event_version FROM waybill.backlog
+		WHERE consumer = $1::text AND tenant_id = $4::text AND stored_at >= $7::timestamptz
+		ORDER BY stored_at LIMIT ` + searchRows + `
 	), found AS MATERIALIZED (
-		SELECT stream, stored_at, n FROM seen b
+		SELECT stream, stored_at FROM seen b
 		WHERE CASE WHEN ` + inLane + ` AND stream NOT IN (SELECT unnest($5::uuid[]))
 			AND (topic NOT IN (TABLE theirs) OR stored_at < now() - interval '1 hour')
 		THEN ` + isFree("b.stream") + `
@@ -53,18 +52,19 @@ var searchSQL = `
 		LIMIT $6::int8
 	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `
 	), reached AS (
-		SELECT max(stored_at) AS at, max(n) AS n, true AS more FROM found HAVING count(*) = $6::int8
-		UNION ALL SELECT max(stored_at), count(*), count(*) = ` + searchRows + ` FROM seen
+		SELECT max(stored_at) AS at, true AS more FROM found HAVING count(*) = $6::int8
+		UNION ALL SELECT max(stored_at), count(*) = ` + searchRows + ` FROM seen
 		LIMIT 1
 	)
-	SELECT ARRAY(SELECT DISTINCT stream FROM found), greatest(at, $7::timestamptz + interval '1 us'), more, n - (SELECT count(*) FROM found)
+	SELECT ARRAY(SELECT DISTINCT stream FROM found), greatest(at, $7::timestamptz + interval '1 us'), more,
+		clock_timestamp() - statement_timestamp()
 	FROM reached`
 
 func (s *Store) queueSearch(batch *pgx.Batch, want schedule.Want, into *[]schedule.Found) {
 	batch.Queue(s.sql(searchSQL), append(s.searchArgs(want, want.From), s.config.Topics)...).QueryRow(func(row pgx.Row) error {
 		var found schedule.Found
 		var streams []pgtype.UUID
-		err := row.Scan(&streams, &found.To, &found.More, &found.Passed)
+		err := row.Scan(&streams, &found.To, &found.More, &found.Took)
 		found.Streams = column(streams, func(id pgtype.UUID) schedule.Key { return id.Bytes })
 		*into = append(*into, found)
 		return err

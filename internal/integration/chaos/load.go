@@ -35,6 +35,9 @@ func (w *world) hangTenant(ctx context.Context, s *strike) error {
 // burst has one tenant write far faster than its handlers can follow.
 func (w *world) burst(ctx context.Context, _ *strike) error {
 	const streams, perStream = 100, 5
+	if behind, err := w.behind(ctx); err != nil || behind > 2*maxBehind {
+		return errMissed // bursts that pile up would only measure the machine
+	}
 	o := order{source: busyOutbox, tenant: burstTenant, manner: plainCommit, takes: 3 * time.Millisecond}
 	batch := rand.Uint32()
 	for stream := range streams {

@@ -145,8 +145,11 @@ func (w *world) behind(ctx context.Context) (most int64, err error) {
 
 // pace slows the writers down while a consumer is far behind.
 func (w *world) pace(ctx context.Context) {
-	for progress := time.Tick(30 * time.Second); retry.Sleep(ctx, 500*time.Millisecond); {
+	var counting time.Duration // it grows with the tables, and must not take the run's processors
+	for progress := time.Tick(30 * time.Second); retry.Sleep(ctx, min(500*time.Millisecond+5*counting, 3*time.Second)); {
+		began := time.Now()
 		behind, err := w.behind(ctx)
+		counting = time.Since(began)
 		if err != nil {
 			continue // while the database cannot answer, the writers cannot write either
 		}

@@ -29,6 +29,7 @@ type options struct {
 	seed             uint64
 	duration, settle time.Duration
 	rate             int
+	events           int64
 	faults           string
 }
 
@@ -45,6 +46,7 @@ func main() {
 	flag.Uint64Var(&o.seed, "seed", 0, "fixes the plan of faults (default: a random one)")
 	flag.DurationVar(&o.duration, "duration", 40*time.Second, "how long to inject faults; longer if some kind has not had its turn by then")
 	flag.DurationVar(&o.settle, "settle", time.Minute, "how soon after the last fault every event must be dealt with")
+	flag.Int64Var(&o.events, "events", 0, "end the faults early, once so many events have committed")
 	flag.IntVar(&o.rate, "rate", 4000, "the most events to write per second; writers also wait for consumers that are far behind")
 	flag.StringVar(&o.faults, "faults", "", "inject only the faults whose names match this regular expression")
 	flag.Parse()

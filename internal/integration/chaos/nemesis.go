@@ -84,7 +84,12 @@ func (w *world) injectFaults(ctx context.Context, wanted *regexp.Regexp) error {
 			group.Go(func() error { return w.runLane(ctx, l, rand.New(rand.NewPCG(w.seed, uint64(i))), end) })
 		}
 	}
-	group.Go(func() error { retry.Sleep(ctx, w.duration); return ctx.Err() })
+	group.Go(func() error {
+		for time.Now().Before(end) && !w.hasEnough.Load() && ctx.Err() == nil {
+			retry.Sleep(ctx, 100*time.Millisecond)
+		}
+		return ctx.Err()
+	})
 	return group.Wait()
 }
 
@@ -102,7 +107,7 @@ func (w *world) runLane(ctx context.Context, l lane, random *rand.Rand, end time
 		rest := s.upTo(l.rest)
 		if owed {
 			f, rest = l.faults[i], rest/2
-		} else if time.Until(end) < rest {
+		} else if time.Until(end) < rest || w.hasEnough.Load() {
 			return nil
 		}
 		for {

@@ -135,6 +135,9 @@ func (w *world) behind(ctx context.Context) (most int64, err error) {
 	defer cancel()
 	var committed int64
 	err = w.producer.QueryRow(ctx, `SELECT count(*) FROM changes`).Scan(&committed)
+	if w.events > 0 && committed >= w.events {
+		w.hasEnough.Store(true)
+	}
 	for _, db := range w.consumers {
 		var applied int64
 		err = errors.Join(err, db.QueryRow(ctx, `SELECT count(*) FROM effects`).Scan(&applied))

@@ -36,6 +36,8 @@ type world struct {
 	dir, executable string
 	journal         *log.Logger
 	tally           tally
+	// hasEnough is set once the events that were asked for have committed.
+	hasEnough atomic.Bool
 	// fail ends the run early.
 	fail context.CancelCauseFunc
 

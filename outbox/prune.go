@@ -186,7 +186,8 @@ func (p *pruning) published(ctx context.Context) error {
 			) AS counted
 			WHERE earlier < $5::int4 ORDER BY recorded_at, block, checkpoint`, p.before, last.RecordedAt, last.Block, last.Checkpoint, pruneRows)
 		if first := slices.IndexFunc(rows, func(row evidence) bool { return row.Awaited }); first >= 0 {
-			p.before, rows = rows[first].RecordedAt, rows[:first]
+			// Letters expire up to p.before, and a repaired one closed a moment before its evidence was recorded.
+			p.before, rows = rows[first].RecordedAt.Add(-time.Minute), rows[:first]
 		}
 		if err != nil || len(rows) == 0 {
 			return err

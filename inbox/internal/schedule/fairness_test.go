@@ -193,6 +193,17 @@ func TestASingleHealthyTenantUsesEverySlot(t *testing.T) {
 	}
 }
 
+func TestASingleTenantsSlowFailureLeavesItEverySlot(t *testing.T) {
+	p := onDefaults(t)
+	p.sendMany("a", 1, 1, handler{takes: 50 * ms, failures: 1})
+	p.run(200 * ms)
+	p.sendMany("a", 6, 6, handler{takes: 30 * second})
+	if p.run(500 * ms); p.mostJobs != 6 {
+		t.Errorf("%d handlers ran at once, want 6", p.mostJobs)
+	}
+	p.wantUnder("a newcomer's wait", p.trickle("b", quick, second), 300*ms)
+}
+
 func TestASlowTenantLeavesSlotsOnceThereAreOthers(t *testing.T) {
 	forBothKinds(t, func(p *partition, call bool) {
 		p.trickle("other", handler{takes: ms, call: call}, second)

@@ -135,6 +135,8 @@ func (s *Scheduler) mayStart(r *readyList) bool {
 		return r.share.running == 0 && !r.isTroubled()
 	case r.retries && l.troubled >= max(l.Slots/2, 1):
 		return false
+	case l.Spare > 0 && !s.now.Before(s.sharedUntil):
+		return true // a second tenant would get a spare slot
 	case r.share.isTroubled():
 		// Jobs that began before their tenant's first timeout count only as slow.
 		return l.troubled < most && r.share.running < most && (l.slow < most || l.troubled < l.Slots-most)

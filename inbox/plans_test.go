@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -18,7 +17,7 @@ import (
 
 func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 	w := newWorld(t)
-	pool := pgtest.Pool(t, poolOf(1), func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["application_name"] = w.schema })
+	pool := pgtest.Pool(t, poolOf(1))
 	tables := []string{"parked", "receipts", "positions", "erasures", "backlog", "leases", "runs"}
 	for _, table := range tables {
 		w.exec(`ALTER TABLE $.` + table + ` SET (autovacuum_enabled = off); ANALYZE $.` + table)
@@ -71,11 +70,28 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 	require.Equal(t, 9*10, before)
 	stop()
 	pool.Close()
-	w.await(0, `pg_stat_activity WHERE application_name = $1::text`, w.schema)
+	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'backlog' AND n_tup_del >= 2 * 9`, w.schema)
 	const inSchema = ` WHERE schemaname = $1::text AND relname = ANY ($2::text[])`
 	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'effects' AND n_tup_ins >= $2::int`, w.schema, before)
 	assert.Empty(t, w.texts(`
 		SELECT relname || ' ' || seq_tup_read FROM pg_stat_user_tables`+inSchema+` AND seq_tup_read >= $3::int
 		UNION ALL SELECT indexrelname || ' ' || idx_tup_read FROM pg_stat_user_indexes`+inSchema+` AND idx_tup_read >= $3::int`,
 		w.schema, tables, rows))
+}
+
+func TestAHealthyEventReadsNoneOfItsTenantsOldErasures(t *testing.T) {
+	w := newWorld(t)
+	pool := pgtest.Pool(t, poolOf(1))
+	w.exec(`ALTER TABLE $.erasures SET (autovacuum_enabled = off); ANALYZE $.erasures`)
+	c := w.consumerOn(pool, inbox.Config{})
+	w.apply(c, grid("tn-first", 10, 2)...)
+	const erasures = 5000
+	w.exec(`INSERT INTO $.erasures SELECT 'tn-a', n, now() - interval '1 day' FROM generate_series(1, $1::int) n`, erasures)
+	w.apply(c, grid("tn-a", 10, 2)...)
+
+	pool.Close()
+	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'effects' AND n_tup_ins = 40`, w.schema)
+	assert.Empty(t, w.texts(`
+		SELECT indexrelname::text FROM pg_stat_user_indexes WHERE schemaname = $1::text AND relname = 'erasures' AND idx_tup_read >= $2::int`,
+		w.schema, erasures))
 }

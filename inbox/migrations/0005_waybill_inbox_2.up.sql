@@ -82,7 +82,8 @@ BEGIN
       UNION ALL SELECT true FROM waybill.parked WHERE line = e.stream
       UNION ALL SELECT true FROM waybill.runs WHERE stream = e.stream AND holder <> replica AND (id = e.letter OR expires_at > now())
       UNION ALL SELECT true FROM waybill.pauses WHERE consumer = me AND tenant_id IN ('*', e.tenant)
-      UNION ALL SELECT true FROM waybill.erasures WHERE tenant_id = e.tenant AND erased_at >= e.appended_at
+      UNION ALL (SELECT true FROM waybill.erasures
+        WHERE tenant_id = e.tenant AND erased_at >= e.appended_at AND erased_at > '-infinity' ORDER BY erased_at LIMIT 1)
       LIMIT 1
     ) OR e.appended_at <= c.pruned_through AND ((c.topics_added ->> e.topic)::timestamptz > now() - c.keep_receipts) IS NOT TRUE
     THEN -1 ELSE coalesce((SELECT last_sequence FROM waybill.positions WHERE line = e.stream), 0) END
@@ -117,7 +118,8 @@ BEGIN
     SELECT its_line, its_sequence, appended, its_id, me, tenant, its_source, its_digest, its_result
     WHERE (its_sequence = 0 OR NOT EXISTS (SELECT FROM waybill.parked WHERE line = its_line))
       AND NOT EXISTS (SELECT FROM waybill.pauses WHERE consumer = me AND (tenant_id || '') IN ('*', tenant))
-      AND NOT EXISTS (SELECT FROM waybill.erasures WHERE tenant_id = tenant AND erased_at >= appended);
+      AND (SELECT true FROM waybill.erasures
+        WHERE tenant_id = tenant AND erased_at >= appended AND erased_at > '-infinity' ORDER BY erased_at LIMIT 1) IS NULL;
   END IF;
   -- An event with no place in a line has its receipt for a lock.
   IF FOUND AND its_sequence = 0 THEN

@@ -50,23 +50,19 @@ func (c *Change) Queue(batch *pgx.Batch, s *schema.Schema) {
 	}
 }
 
-// What is erased is stored without its content, and with a request to waive it.
+// A trigger takes the content out of what is erased, and asks for it to be waived.
 var insertSQL = `
 	INSERT INTO waybill.parked (id, state, cause, due_at, line, turn,
 		source, topic, tenant_id, aggregate_id, sequence, closes_stream, event_id, event_type, event_version,
 		trace_id, appended_at, expected_sequence, attempts, deferrals, crashes, history, closed_at,
-		owner, digest, message, body, request)
-	SELECT $1::uuid, $2::text, $3::text,
-		CASE WHEN erased AND open THEN clock_timestamp() ELSE clock_timestamp() + $4::interval END, $5::uuid, $6::int8,
+		owner, digest, message, body)
+	VALUES ($1::uuid, $2::text, $3::text, clock_timestamp() + $4::interval, $5::uuid, $6::int8,
 		$7::text, $8::text, $9::text, $10::text, $11::int8, $12::bool, $13::text, $14::text, $15::int4,
-		CASE WHEN erased THEN '' ELSE $16::text END, $17::timestamptz, $18::int8, $19::int4, $20::int4, $21::int4,
-		CASE WHEN $22::bytea IS NULL OR erased THEN '[]'
+		$16::text, $17::timestamptz, $18::int8, $19::int4, $20::int4, $21::int4,
+		CASE WHEN $22::bytea IS NULL THEN '[]'
 			ELSE jsonb_build_array(jsonb_build_object('at', clock_timestamp(), 'cause', $3::text, 'error', ` + pg.StorableText("$22") + `)) END,
-		CASE WHEN NOT open THEN clock_timestamp() END,
-		$23::text, $24::bytea, CASE WHEN NOT erased THEN $25::text END, CASE WHEN NOT erased THEN $26::bytea END,
-		CASE WHEN erased AND open THEN 'waive' END
-	FROM waybill.is_erased($9::text, $10::text, $17::timestamptz) AS erased,
-		LATERAL (SELECT $2::text NOT IN ('resolved', 'waived') AS open) AS state`
+		CASE WHEN $2::text IN ('resolved', 'waived') THEN clock_timestamp() END,
+		$23::text, $24::bytea, $25::text, $26::bytea)`
 
 // A request stays while its event runs, so that its outcome is the run's.
 var updateSQL = `

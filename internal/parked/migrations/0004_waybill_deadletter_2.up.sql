@@ -30,6 +30,9 @@ BEGIN
   END LOOP;
 END $waybill$;
 
+-- For that look, where a tenant has many rows from version 1. Only a query that repeats the condition uses it.
+CREATE INDEX erasures_latest ON waybill.erasures (tenant_id, erased_at) WHERE erased_at > '-infinity';
+
 -- Whether an event must be neither stored nor applied. An event that tells no time counts as
 -- later. The caller keeps a share lock on erasures until its transaction ends, so an erasure
 -- waits for all who got the old answer. Where speed matters, ask only if
@@ -40,13 +43,15 @@ CREATE FUNCTION waybill.is_erased(tenant text, aggregate text, source text, topi
   may_be_copy bool DEFAULT false) RETURNS bool
 LANGUAGE plpgsql SET enable_seqscan = off AS $waybill$
 BEGIN
+  -- A plan that was made on an empty table would read all of a tenant's rows for an IN.
   RETURN EXISTS (
-    SELECT FROM waybill.erasures e
-    WHERE e.tenant_id = tenant AND e.aggregate_id IN ('', aggregate) AND e.erased_at >= appended_at
-    UNION ALL
-    SELECT FROM waybill.tombstones t
-    WHERE t.tenant_id = tenant AND t.aggregate_id IN ('', aggregate) AND t.erased_at >= appended_at
-      AND t.source IN ('', is_erased.source) AND t.topic IN ('', is_erased.topic) AND (t.final OR may_be_copy));
+    SELECT FROM (VALUES (''), (aggregate)) AS whose(id) WHERE (
+      SELECT true FROM waybill.erasures e WHERE e.tenant_id = tenant AND e.aggregate_id = whose.id AND e.erased_at >= appended_at
+      UNION ALL
+      SELECT true FROM waybill.tombstones t
+      WHERE t.tenant_id = tenant AND t.aggregate_id = whose.id AND t.erased_at >= appended_at
+        AND t.source IN ('', is_erased.source) AND t.topic IN ('', is_erased.topic) AND (t.final OR may_be_copy)
+      LIMIT 1));
 END $waybill$;
 
 -- An erased event is parked without its content, and with a request to waive it.

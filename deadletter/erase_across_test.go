@@ -341,7 +341,7 @@ func TestErasureWaitsOutAnOpenAppend(t *testing.T) {
 	s, ctx := newShop(t), t.Context()
 	open := s.begin(draft(customerChanged, "42", "created"))
 	err := errorOf(s.erase(deadletter.Erasure{Aggregate: "42", Wait: briefly}))
-	require.ErrorContains(t, err, fmt.Sprintf("process %d ", open.Conn().PgConn().PID()))
+	require.ErrorContains(t, err, fmt.Sprintf("process %d ", pgtest.Value[int](t, open, `SELECT pg_backend_pid()`)))
 
 	watched := pgtest.Pool(t)
 	registry := must(deadletter.NewRegistry(watched, deadletter.Config{Schema: s.producer.Schema, Authorizer: lettertest.Authorize}))(t)

@@ -79,14 +79,14 @@ func TestTheSessionsOutputSettingsDoNotMatter(t *testing.T) {
 		t.Run(mode.String(), func(t *testing.T) {
 			w := newWorld(t)
 			dsn := pgtest.Database(t)
-			setup := pgtest.Connect(t, dsn)
-			name := pgtest.Value[string](t, setup, `SELECT current_database()`)
-			require.NoError(t, inbox.Migrate(w.ctx, setup, w.schema))
-			pgtest.Exec(t, setup, w.sql(`CREATE TABLE $.effects (n int8 GENERATED ALWAYS AS IDENTITY, event_id text, note text)`))
+			database, err := pgx.ParseConfig(dsn)
+			require.NoError(t, err)
 			for _, setting := range []string{"bytea_output = escape", "DateStyle = German", "IntervalStyle = iso_8601"} {
-				pgtest.Exec(t, setup, `ALTER DATABASE `+name+` SET `+setting)
+				w.exec(`ALTER DATABASE ` + database.Database + ` SET ` + setting)
 			}
 			w.pool = pgtest.Connect(t, dsn, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode })
+			require.NoError(t, inbox.Migrate(w.ctx, w.pool, w.schema))
+			w.exec(`CREATE TABLE $.effects (n int8 GENERATED ALWAYS AS IDENTITY, event_id text, note text)`)
 
 			failures := make(chan error, 1)
 			failures <- errBoom

@@ -102,7 +102,7 @@ func TestAFirstStatementThatIsNeverSentLeavesTheTransactionUsable(t *testing.T) 
 	w := newWorld(t)
 	c := w.bare(inbox.Config{Retry: never})
 	inbox.Handle(c, accepted, func(ctx context.Context, tx pgx.Tx, e orderEvent) error {
-		if _, err := tx.Exec(ctx, `SELECT $1::int2`, 100_000); err == nil {
+		if _, err := tx.Exec(ctx, `SELECT $1::int2`, make(chan int)); err == nil {
 			return errBoom
 		}
 		return w.write(ctx, tx, e)

@@ -62,12 +62,15 @@ type load struct {
 
 // appendAll fails the test if an append waits a second for a lock.
 func (f *fixture) appendAll(dsn string) *load {
-	impatient := attach(f.t, pgtest.Connect(f.t, dsn, func(c *pgxpool.Config) { c.ConnConfig.RuntimeParams["lock_timeout"] = "1s" }), f.schema)
+	pool, impatient := pgtest.Connect(f.t, dsn), pgx.TxOptions{BeginQuery: `BEGIN; SET LOCAL lock_timeout = '1s'`}
 	l, longest := &load{}, time.Duration(0)
 	stop := pgtest.Go(f.t, func(ctx context.Context) error {
 		for pace := time.Tick(2 * time.Millisecond); ctx.Err() == nil; <-pace {
 			began := time.Now()
-			if _, err := impatient.try(note(fmt.Sprint("live", l.appends.Load()%100), "")); err != nil {
+			if err := pgx.BeginTxFunc(f.t.Context(), pool, impatient, func(tx pgx.Tx) error {
+				_, err := f.writer.Append(f.t.Context(), tx, note(fmt.Sprint("live", l.appends.Load()%100), ""))
+				return err
+			}); err != nil {
 				return err
 			}
 			l.appends.Add(1)

@@ -175,7 +175,7 @@ func TestACallThatOverlapsItsStreamsLastIsCounted(t *testing.T) {
 
 func TestFlagsNarrowACase(t *testing.T) {
 	t.Parallel()
-	o := options{cases: "isolation", route: "direct", variant: "locked", sizing: sizing{scale: 1}}
+	o := options{cases: "isolation", route: "direct", variant: "locked", scale: 1}
 	cases, err := choose(o)
 	require.NoError(t, err)
 	require.Len(t, cases, 1)

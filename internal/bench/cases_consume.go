@@ -144,11 +144,12 @@ func (w workload) messages() []bus.Message {
 	now := time.Now().UTC().Truncate(time.Microsecond)
 	for n := range messages {
 		e := w.event(n)
-		messages[n] = must(envelope.CloudEvents{}.Encode(must(definedOn(w.topic).Encode(delivery{Data: e.data, Header: envelope.Header{
+		messages[n] = must(envelope.CloudEvents{}.Encode(must(definedOn(w.topic).Encode(delivery{
+			Data:    e.data,
 			EventID: fmt.Sprintf("00000000-0000-7000-8000-%012x", n), // they ascend, as UUIDv7 do
 			Source:  source, TenantID: e.Tenant, AggregateID: e.Aggregate, AggregateSequence: e.sequence,
 			OccurredAt: now, AppendedAt: now,
-		}}))))
+		}))))
 	}
 	return messages
 }

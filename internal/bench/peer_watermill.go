@@ -164,9 +164,9 @@ func (t *trial) watermillRouter(topic string, inbox handInbox) service {
 		if err != nil {
 			return err
 		}
-		return inbox.receive(m.Context(), envelope.Event{Data: m.Payload, Header: envelope.Header{
-			EventID: m.UUID, TenantID: m.Metadata["tenant"], AggregateID: m.Metadata["aggregate"], AggregateSequence: sequence,
-		}})
+		return inbox.receive(m.Context(), envelope.Event{
+			Data: m.Payload, EventID: m.UUID, TenantID: m.Metadata["tenant"], AggregateID: m.Metadata["aggregate"], AggregateSequence: sequence,
+		})
 	})
 	return router.Run
 }

@@ -43,7 +43,8 @@ func TestConsumerAcknowledgesNothingThatTheStandbyLacks(t *testing.T) {
 				if c.poison && e.EventID == "b1" {
 					return inbox.Permanent(pgx.ErrNoRows)
 				}
-				for c.hangs && e.EventID == "b1" && p.serving.Load() == p.primary && retry.Sleep(ctx, 10*time.Millisecond) {
+				for c.hangs && e.EventID == "b1" && p.serving.Load() == p.primary && ctx.Err() == nil {
+					retry.Sleep(ctx, 10*time.Millisecond)
 				}
 				return rig.Record(ctx, tx, e)
 			})

@@ -1,14 +1,13 @@
 // Prove shows that the chaos checker can fail. It plants a known fault in a scratch copy of the library, runs the
 // harness built on that copy, and requires the violation that the fault must cause:
 //
-//	go run -C internal/integration ./chaos/prove                   all six, about 40 seconds each
+//	go run -C internal/integration ./chaos/prove                   all six, in about five minutes
 //	go run -C internal/integration ./chaos/prove -plant holes      those whose names contain this
 //
 // Arguments after "--" go to the harness.
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -57,7 +56,7 @@ func (p plant) prove(ctx context.Context, args []string) error {
 	if err := p.build(ctx, dir, "-o", harness, library+"internal/integration/chaos"); err != nil {
 		return err
 	}
-	cmd := exec.CommandContext(ctx, harness, append([]string{"-seed=1", "-duration=15s", "-settle=10s", fmt.Sprint("-rate=", cmp.Or(p.rate, 1500)), "-faults=" + p.faults}, args...)...)
+	cmd := exec.CommandContext(ctx, harness, slices.Concat([]string{"-seed=1", "-duration=15s", "-settle=10s", "-rate=1500", "-faults=" + p.faults}, p.flags, args)...)
 	cmd.Env = append(os.Environ(), "TMPDIR="+dir)
 	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
 	output, err := cmd.CombinedOutput()

@@ -19,8 +19,8 @@ type plant struct {
 	caughtAs check.Kind
 	// faults are those that bring it out. The whole mix would leave a short run little time in which events flow.
 	faults string
-	// rate is set if the consumers must keep up, since what they set aside is safe from the plant.
-	rate int
+	// flags override the harness's usual ones.
+	flags []string
 	// The method is the only one of its name and receiver in the package. Its new name ends in "Sound".
 	pkg, receiver, method string
 	source                string
@@ -48,8 +48,9 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer, faults: "SIGKILL of a consumer", rate: 400,
-		pkg: "inbox", receiver: "Consumer", method: "Deliver",
+		name: "acknowledgement-before-commit", caughtAs: check.SkippedByConsumer, faults: "SIGKILL of a consumer",
+		flags: []string{"-rate=400"}, // the consumers must keep up, since what they have set aside is safe
+		pkg:   "inbox", receiver: "Consumer", method: "Deliver",
 		source: `import ("context"; "slices"; "time"; "github.com/parcelflow/waybill/bus")
 			var batchInWork = make(chan struct{}, 1)
 			func (c *Consumer) Deliver(ctx context.Context, messages []bus.Message) error {
@@ -88,8 +89,9 @@ var plants = []plant{
 			}`,
 	},
 	{
-		name: "acknowledgement-before-the-standby", caughtAs: check.SkippedByConsumer, faults: "failover to a stalled standby", rate: 400,
-		pkg: "inbox/internal/store", receiver: "Store", method: "Confirm",
+		name: "acknowledgement-before-the-standby", caughtAs: check.SkippedByConsumer, faults: "failover to a stalled standby",
+		flags: []string{"-duration=60s"}, // only what is on its way at a failover can be lost, so it takes several
+		pkg:   "inbox/internal/store", receiver: "Store", method: "Confirm",
 		source: `import "context"
 			func (s *Store) Confirm(context.Context, Server) error { return nil }`,
 	},

@@ -64,10 +64,13 @@ func TestF13_PlansMadeOnEmptyTablesReadNoWholeTable(t *testing.T) {
 		SELECT gen_random_uuid(), 'fulfillment', 'quarantined', 'UNHANDLED_TYPE', now() + interval '1 day', gen_random_uuid(), 1,
 			's', 't', 'filler', n, 1, false, n, 'Unknown', 1, '', '', 1, 0, 0, 0, '[]' FROM generate_series(1, %[1]d) n`, rows))
 
+	// Only a survey finds what another replica has stored.
+	w.publish(inbox.NewDirect(w.consumer(inbox.Config{})), msg("tn-other/o#1"))
+	w.await(1, `$.effects WHERE event_id = 'tn-other/o#1'`)
 	exercise(100)
 	// A backend reports its counts when it ends, at the latest.
 	before := w.count(`$.effects`)
-	require.Equal(t, 9*10, before)
+	require.Equal(t, 9*10+1, before)
 	stop()
 	pool.Close()
 	w.await(1, `pg_stat_user_tables WHERE schemaname = $1::text AND relname = 'backlog' AND n_tup_del >= 2 * 9`, w.schema)

@@ -60,8 +60,9 @@ BEGIN
 END $waybill$;
 
 -- Tenants take turns at their due rows, and retries keep no other row waiting.
-CREATE INDEX parked_due_tenants ON waybill.parked (owner, (state = 'retrying' AND request IS NULL), tenant_id, due_at)
-  WHERE due_at > '-infinity';
+CREATE INDEX parked_due_tenants ON waybill.parked
+  (owner, ((state = 'retrying' AND request IS NULL)::int4), tenant_id, coalesce(due_at, 'infinity'))
+  WHERE coalesce(due_at, 'infinity') < 'infinity';
 
 ALTER TABLE waybill.consumers
   ADD crashed_at timestamptz, -- when a replica was last found dead

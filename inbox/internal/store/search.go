@@ -71,21 +71,29 @@ func (s *Store) queueSearch(batch *pgx.Batch, want schedule.Want, into *[]schedu
 	})
 }
 
-// isRetry is as in the index parked_due_tenants.
-const isRetry = `(state = 'retrying' AND request IS NULL)`
+// These are spelled as in the index parked_due_tenants. A bare due_at would let a
+// plan that was made on an empty table use parked_due, and read every tenant's rows.
+const (
+	isRetry = `(state = 'retrying' AND request IS NULL)::int4`
+	dueAt   = `coalesce(due_at, 'infinity')`
+)
+
+// scheduledRows is the FROM clause of consumer $1's rows that have a due time: its retries, or the others.
+func scheduledRows(retries string) string {
+	return `waybill.parked d WHERE owner = $1::text AND ` + isRetry + ` = ` + retries + ` AND ` + dueAt + ` < 'infinity'`
+}
 
 var searchDueSQL = `
 	WITH found AS MATERIALIZED (
-		SELECT id, coalesce(line, id) AS stream FROM waybill.parked d
-		WHERE owner = $1::text AND ` + isRetry + ` = $7::bool AND tenant_id = $4::text AND due_at > '-infinity' AND due_at <= now()
+		SELECT id, coalesce(line, id) AS stream FROM ` + scheduledRows("$7::bool::int4") + `
+			AND tenant_id = $4::text AND ` + dueAt + ` <= now()
 			AND CASE WHEN ` + inLane + ` AND coalesce(line, id) NOT IN (SELECT unnest($5::uuid[]))
 				THEN ` + isDue + ` AND ` + isFree("coalesce(d.line, d.id)") + ` END
-		ORDER BY due_at LIMIT $6::int8
+		ORDER BY ` + dueAt + ` LIMIT $6::int8
 	), leased AS (` + takeLeases(`SELECT stream FROM found`) + `)
 	SELECT ARRAY(SELECT id FROM found), (
-		SELECT due_at - now() FROM waybill.parked
-		WHERE owner = $1::text AND ` + isRetry + ` = $7::bool AND tenant_id = $4::text AND due_at > '-infinity' AND due_at > now()
-		ORDER BY due_at LIMIT 1)`
+		SELECT due_at - now() FROM ` + scheduledRows("$7::bool::int4") + ` AND tenant_id = $4::text AND ` + dueAt + ` > now()
+		ORDER BY ` + dueAt + ` LIMIT 1)`
 
 func (s *Store) queueSearchDue(batch *pgx.Batch, want schedule.Want, into *[]pgtype.UUID, dueIn map[string]time.Duration) {
 	batch.Queue(s.sql(searchDueSQL), s.searchArgs(want, want.Retries)...).QueryRow(func(row pgx.Row) error {

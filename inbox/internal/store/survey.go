@@ -19,12 +19,12 @@ func tenantsOf(name, rows, at string) string {
 }
 
 func scheduledTenants(name, retries string) string {
-	return name + ` AS (` + tenantsOf(name, `waybill.parked WHERE owner = $1::text AND `+isRetry+` = `+retries+` AND due_at > '-infinity'`, "due_at") + `)`
+	return name + ` AS (` + tenantsOf(name, scheduledRows(retries), dueAt) + `)`
 }
 
 var surveySQL = `
 	WITH RECURSIVE stored AS (` + tenantsOf("stored", `waybill.backlog WHERE consumer = $1::text AND stored_at >= $3::timestamptz`, "stored_at") + `
-	), ` + scheduledTenants("woken", "false") + `, ` + scheduledTenants("retried", "true") + `
+	), ` + scheduledTenants("woken", "0") + `, ` + scheduledTenants("retried", "1") + `
 	SELECT tenant_id, at, rows, coalesce(bytes, 0), false FROM stored CROSS JOIN LATERAL (
 		SELECT count(*) AS rows, sum(size) AS bytes FROM waybill.backlog
 		WHERE $2::bool AND consumer = $1::text AND tenant_id = stored.tenant_id AND stored_at >= stored.at) AS counted
